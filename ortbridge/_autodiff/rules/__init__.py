@@ -1,0 +1,7 @@
+"""Gradient rules, one file per operator family. Importing this package registers them."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

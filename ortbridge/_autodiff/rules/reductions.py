@@ -1,0 +1,109 @@
+"""Reductions over axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ..._graph.builder import literal, op
+from ..._graph.ir import Value
+from ..._graph.tensors import cast_like, count, expand_like, keep_where, scalar, widen
+from ..registry import gradient
+
+
+class _Axes:
+    """The axes of one reduction, which may be absent, constant or computed."""
+
+    def __init__(self, x: Value, axes: Value | None, keepdims: int, noop_with_empty_axes: int) -> None:
+        if axes is not None and axes.type.shape == (0,):
+            axes = None
+        if axes is not None and axes.data is not None and x.type.shape is not None:
+            axes = literal((axes.data.reshape(-1) % max(x.rank, 1)).tolist())
+        self._x, self._axes, self._keepdims, self._noop = x, axes, keepdims, noop_with_empty_axes
+
+    def restore(self, reduced: Value) -> Value:
+        """A reduced tensor, shaped to broadcast against the input."""
+        return reduced if self._keepdims or self._axes is None else op.Unsqueeze(reduced, self._axes)
+
+    def reduce(self, operator: Callable[..., Value], x: Value) -> Value:
+        return operator(x, self._axes, keepdims=1, noop_with_empty_axes=self._noop)
+
+    def size(self, y: Value) -> Any:
+        """How many elements went into each result."""
+        if self._axes is not None and self._axes.data is not None:
+            return count([self._x.dim(axis) for axis in self._axes.data.reshape(-1).tolist()])
+        return op.Size(self._x) // op.Max(op.Size(y), 1)
+
+
+_Formula = Callable[[Value, Value, Value, _Axes], Value]
+
+
+def _reduction(*op_types: str) -> Callable[[_Formula], _Formula]:
+    """Register `formula(g, y, x, axes)`, in which `g` and `y` broadcast against `x`."""
+
+    def register(formula: _Formula) -> _Formula:
+        @gradient(*op_types)
+        def rule(
+            g: Value, y: Value, x: Value, axes: Value | None = None, *, keepdims: int, noop_with_empty_axes: int
+        ) -> Value:
+            over = _Axes(x, axes, keepdims, noop_with_empty_axes)
+            return formula(over.restore(g), over.restore(y), x, over)
+
+        return formula
+
+    return register
+
+
+@_reduction("ReduceSum")
+def reduce_sum(g: Value, y: Value, x: Value, axes: _Axes) -> Value:
+    return expand_like(g, x)
+
+
+@_reduction("ReduceMean")
+def reduce_mean(g: Value, y: Value, x: Value, axes: _Axes) -> Value:
+    wide = widen(g)  # a count may not fit in half precision
+    return expand_like(cast_like(wide / cast_like(scalar(axes.size(y)), wide), g), x)
+
+
+@_reduction("ReduceMax", "ReduceMin")
+def reduce_extreme(g: Value, y: Value, x: Value, axes: _Axes) -> Value:
+    chosen = op.Equal(x, y)
+    return keep_where(chosen, g / op.Max(axes.reduce(op.ReduceSum, cast_like(chosen, g)), 1))
+
+
+@_reduction("ReduceProd")
+def reduce_prod(g: Value, y: Value, x: Value, axes: _Axes) -> Value:
+    # The product of the others, without dividing by zero. With two zeros it is the other zero, which
+    # keeps the second derivative right.
+    is_zero = op.Equal(x, 0)
+    safe, zeros = op.Where(is_zero, 1, x), keep_where(is_zero, x)
+    flags = cast_like(is_zero, x)
+    other_zeros = axes.reduce(op.ReduceSum, flags) - flags
+    factor = op.Where(other_zeros < 1, 1, keep_where(other_zeros < 2, axes.reduce(op.ReduceSum, zeros) - zeros))
+    return g * factor * (axes.reduce(op.ReduceProd, safe) / safe)
+
+
+@_reduction("ReduceL1")
+def reduce_l1(g: Value, y: Value, x: Value, axes: _Axes) -> Value:
+    return g * op.Sign(x)
+
+
+@_reduction("ReduceL2")
+def reduce_l2(g: Value, y: Value, x: Value, axes: _Axes) -> Value:
+    is_zero = op.Equal(y, 0)
+    return x * op.Where(is_zero, 0, g / op.Where(is_zero, 1, y))
+
+
+@_reduction("ReduceSumSquare")
+def reduce_sum_square(g: Value, y: Value, x: Value, axes: _Axes) -> Value:
+    return x * (g + g)
+
+
+@_reduction("ReduceLogSum")
+def reduce_log_sum(g: Value, y: Value, x: Value, axes: _Axes) -> Value:
+    return expand_like(g * op.Exp(-y), x)
+
+
+@_reduction("ReduceLogSumExp")
+def reduce_log_sum_exp(g: Value, y: Value, x: Value, axes: _Axes) -> Value:
+    return g * op.Exp(x - y)

@@ -1,0 +1,1 @@
+"""Reading, normalising, building and writing graphs."""

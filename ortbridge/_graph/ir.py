@@ -1,0 +1,294 @@
+"""Typed, immutable values and nodes. A graph is whatever its outputs depend on."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .dims import Shape
+from .types import FLOATS, Type, dtype_name, onnx_dtype
+
+# From here on, the operators that we emit keep their signatures.
+LOWEST_WORKING_OPSET = 20
+
+RANDOM_OPERATORS = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
+
+
+class Origin(NamedTuple):
+    """The user's node that a node works for, and in which direction: forward, backward, loss or update."""
+
+    node: str
+    op_type: str
+    direction: str = "forward"
+
+
+class UnknownRankError(NotImplementedError):
+    def __init__(self) -> None:
+        super().__init__("the rank of one of its tensors is not known before the model runs")
+
+
+class Context(NamedTuple):
+    opsets: Mapping[str, int]
+    origin: Origin | None
+
+
+_DEFAULT_CONTEXT = Context({"": LOWEST_WORKING_OPSET}, None)
+_context: ContextVar[Context] = ContextVar("ortbridge_context", default=_DEFAULT_CONTEXT)
+context = _context.get
+
+# Inputs are always made before their readers, so serial numbers are a topological order.
+next_serial = itertools.count().__next__
+
+
+@contextmanager
+def building(opsets: Mapping[str, int] | None = None, origin: Origin | None = None) -> Iterator[None]:
+    """Set the opsets and the origin of the nodes made inside."""
+    current = _context.get()
+    token = _context.set(Context(opsets or current.opsets, origin or current.origin))
+    try:
+        yield
+    finally:
+        _context.reset(token)
+
+
+def _emit(op_type: str, *inputs: Any, **attributes: Any) -> Value:
+    from .builder import emit
+
+    return emit(op_type, inputs, attributes)[0]
+
+
+class Value:
+    """A tensor in a graph: a node's output, a constant (`data`), or a placeholder (neither).
+
+    `content` is what is known of a small tensor's elements: the data, or an object array of sizes,
+    symbols and None for unknown.
+    """
+
+    __slots__ = ("content", "data", "name", "node", "serial", "type")
+    __array_ufunc__ = None  # makes `array * value` call __rmul__
+
+    def __init__(self, type_: Type, node: Node | None = None, name: str | None = None) -> None:
+        self.type = type_
+        self.node = node
+        self.name = name
+        self.data: np.ndarray | None = None
+        self.content: np.ndarray | None = None
+        self.serial = next_serial()
+
+    @property
+    def dtype(self) -> int:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        if self.type.shape is None:
+            raise UnknownRankError
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.type.dtype in FLOATS
+
+    @property
+    def is_tensor(self) -> bool:
+        return not self.type.containers
+
+    def dim(self, axis: int) -> Any:
+        """The size of an axis: an int where it is static, else an int64 value of shape [1]."""
+        if self.type.shape is None:
+            return _emit("Gather", _emit("Shape", self), [axis])
+        size = self.shape[axis]
+        if isinstance(size, int):
+            return size
+        axis %= self.rank
+        return _emit("Shape", self, start=axis, end=axis + 1)
+
+    def dims(self) -> list[Any]:
+        return [self.dim(axis) for axis in range(self.rank)]
+
+    def __add__(self, other: Any) -> Value:
+        return _emit("Add", self, other)
+
+    def __radd__(self, other: Any) -> Value:
+        return _emit("Add", other, self)
+
+    def __sub__(self, other: Any) -> Value:
+        return _emit("Sub", self, other)
+
+    def __rsub__(self, other: Any) -> Value:
+        return _emit("Sub", other, self)
+
+    def __mul__(self, other: Any) -> Value:
+        return self if _is_one(other) else _emit("Mul", self, other)
+
+    def __rmul__(self, other: Any) -> Value:
+        return self * other
+
+    def __truediv__(self, other: Any) -> Value:
+        return self if _is_one(other) else _emit("Div", self, other)
+
+    def __rtruediv__(self, other: Any) -> Value:
+        return _emit("Div", other, self)
+
+    # Div truncates integers, which is floor division for sizes.
+    __floordiv__ = __truediv__
+    __rfloordiv__ = __rtruediv__
+
+    def __mod__(self, other: Any) -> Value:
+        return _emit("Mod", self, other)
+
+    def __pow__(self, other: Any) -> Value:
+        return self if _is_one(other) else _emit("Pow", self, other)
+
+    def __matmul__(self, other: Any) -> Value:
+        return _emit("MatMul", self, other)
+
+    def __neg__(self) -> Value:
+        return _emit("Neg", self)
+
+    def __lt__(self, other: Any) -> Value:
+        return _emit("Less", self, other)
+
+    def __le__(self, other: Any) -> Value:
+        return _emit("LessOrEqual", self, other)
+
+    def __gt__(self, other: Any) -> Value:
+        return _emit("Greater", self, other)
+
+    def __ge__(self, other: Any) -> Value:
+        return _emit("GreaterOrEqual", self, other)
+
+    def __and__(self, other: Any) -> Value:
+        return _emit("And", self, other)
+
+    def __or__(self, other: Any) -> Value:
+        return _emit("Or", self, other)
+
+    def __invert__(self) -> Value:
+        return _emit("Not", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a graph value has no truth value while the graph is being built")
+
+    def __repr__(self) -> str:
+        source = self.name or (self.node.op_type if self.node else "")
+        return f"<{source} {'/'.join((*self.type.containers, dtype_name(self.dtype)))} {self.type.shape}>"
+
+
+def _is_one(operand: Any) -> bool:
+    return isinstance(operand, int | float) and operand == 1
+
+
+def constant(data: np.ndarray, name: str | None = None) -> Value:
+    value = Value(Type(onnx_dtype(data.dtype), data.shape), name=name)
+    value.data = value.content = data
+    return value
+
+
+def placeholder(type_: Type, name: str | None = None) -> Value:
+    return Value(type_, name=name)
+
+
+class Node:
+    """One operator. Omitted optional inputs are None.
+
+    Subgraphs are closed: the outer values they read are the node's last `captures` inputs, and the last
+    inputs of each subgraph. A node with a `body` stands for that graph, and is written out as it.
+    """
+
+    __slots__ = ("attrs", "body", "captures", "domain", "inputs", "op_type", "origin", "outputs", "serial")
+
+    def __init__(
+        self,
+        op_type: str,
+        inputs: Sequence[Value | None],
+        attrs: Mapping[str, Any],
+        types: Iterable[Type],
+        *,
+        domain: str = "",
+        captures: int = 0,
+        body: Graph | None = None,
+    ) -> None:
+        self.op_type = op_type
+        self.domain = domain
+        self.inputs: tuple[Any, ...] = tuple(inputs)
+        self.attrs = attrs
+        self.captures = captures
+        self.body = body
+        self.origin = _context.get().origin
+        self.serial = next_serial()
+        self.outputs = tuple(Value(type_, self) for type_ in types)
+
+    @property
+    def kind(self) -> str:
+        """The operator's name, with its domain unless that is the standard one."""
+        return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
+
+    @property
+    def operands(self) -> list[Value]:
+        return [value for value in self.inputs if value is not None]
+
+    @property
+    def subgraphs(self) -> list[Graph]:
+        return [attr for attr in (*self.attrs.values(), self.body) if isinstance(attr, Graph)]
+
+    @property
+    def is_random(self) -> bool:
+        if self.op_type == "Dropout":
+            training = self.inputs[2] if len(self.inputs) > 2 else None
+            return training is not None and (training.data is None or bool(training.data))
+        return self.op_type in RANDOM_OPERATORS or any(
+            node.is_random for graph in self.subgraphs for node in graph.nodes()
+        )
+
+    def copy(self, inputs: Sequence[Value | None], attrs: Mapping[str, Any] | None = None) -> Node:
+        """The same operation on other inputs of the same types."""
+        types = [output.type for output in self.outputs]
+        attrs = self.attrs if attrs is None else attrs
+        node = Node(self.op_type, inputs, attrs, types, domain=self.domain, captures=self.captures, body=self.body)
+        node.origin = self.origin
+        for new, old in zip(node.outputs, self.outputs, strict=True):
+            new.name, new.content = old.name, old.content
+        return node
+
+    def __repr__(self) -> str:
+        return f"{self.kind}{self.inputs} {dict(self.attrs)} -> {self.outputs}"
+
+
+def ordered_nodes(outputs: Iterable[Value], *, stop: Collection[Value] = (), after: int = -1) -> list[Node]:
+    """The nodes that `outputs` need, in running order, leaving out what is behind `stop` or too old."""
+    found: set[Node] = set()
+    pending: list[Value | None] = list(outputs)
+    while pending:
+        value = pending.pop()
+        if value is None or value in stop:
+            continue
+        node = value.node
+        if node is not None and node.serial > after and node not in found:
+            found.add(node)
+            pending.extend(node.inputs)
+    return sorted(found, key=lambda node: node.serial)
+
+
+@dataclass(eq=False)
+class Graph:
+    """A function from placeholders to values."""
+
+    inputs: list[Value]
+    outputs: list[Value]
+    opsets: Mapping[str, int] = field(default_factory=lambda: _context.get().opsets)
+
+    def nodes(self) -> list[Node]:
+        return ordered_nodes(self.outputs)

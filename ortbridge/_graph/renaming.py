@@ -1,0 +1,55 @@
+"""Copies of a model with other tensor names."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+
+from onnx import GraphProto, ModelProto
+
+from ..errors import ModelError
+from .protos import names_in, subgraphs, unknown_name
+from .reading import Model
+from .source import Source
+
+
+def onnx_rename_names(model: Model, replace: Mapping[str, str] | None = None) -> ModelProto:
+    """A copy of the model in which tensors have the names that `replace` maps their old ones to."""
+    proto = Source.load(model).with_values({})
+    _rename_model(proto, replace or {})
+    return proto
+
+
+def onnx_rename_weights(model: Model) -> ModelProto:
+    """A copy of the model whose initializers are named `I<index>_<old name>`.
+
+    Nothing in ortbridge needs this; it serves scripts written for onnxcustom.
+    """
+    proto = Source.load(model).with_values({})
+    _rename_model(proto, {t.name: f"I{index}_{t.name}" for index, t in enumerate(proto.graph.initializer)})
+    return proto
+
+
+def _rename_model(model: ModelProto, replace: Mapping[str, str]) -> None:
+    names = names_in(model) - {""}
+    for old in replace:
+        if old not in names:
+            raise ModelError(unknown_name("tensor", old, sorted(names)))
+    for name, times in Counter(replace.get(name, name) for name in names).items():
+        if times > 1 or not name:
+            raise ModelError(f"cannot rename a tensor to {name!r}: that name is taken or empty")
+    _rename_graph(model.graph, replace)
+    for entry in model.metadata_props:
+        if entry.key.startswith("ortbridge."):  # add_loss_output records tensor names here
+            entry.value = replace.get(entry.value, entry.value)
+
+
+def _rename_graph(graph: GraphProto, replace: Mapping[str, str]) -> None:
+    sparse = [tensor.values for tensor in graph.sparse_initializer]
+    for item in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse):
+        item.name = replace.get(item.name, item.name)
+    for node in graph.node:
+        node.input[:] = [replace.get(name, name) for name in node.input]
+        node.output[:] = [replace.get(name, name) for name in node.output]
+        for subgraph in subgraphs(node):
+            _rename_graph(subgraph, replace)

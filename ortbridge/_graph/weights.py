@@ -1,0 +1,215 @@
+"""Telling a model's parameters from its other constants, by how they are used."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from onnx import NodeProto
+
+from ..errors import ModelError
+from .protos import scopes, unknown_name
+from .reading import Model
+from .source import Source
+from .stored import Stored
+
+_ANY = range(1_000_000)
+
+# Inputs whose values an operator merely rearranges.
+_PASSED_ON = {
+    **dict.fromkeys(("Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Slice"), (0,)),
+    **dict.fromkeys(("Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"), (0,)),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), (0,)),
+    "Concat": _ANY,
+}
+
+# Inputs that configure an operator.
+_SETTINGS = {
+    **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN", "IsInf"), _ANY),
+    **dict.fromkeys(("NonMaxSuppression", "OneHot", "Range", "Shape", "Size", "EyeLike"), _ANY),
+    **dict.fromkeys(("RandomNormalLike", "RandomUniformLike", "MelWeightMatrix"), _ANY),
+    **dict.fromkeys(("CastLike", "Clip", "Dropout", "Pad", "Pow", "Resize", "Upsample", "STFT"), _ANY[1:]),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "RotaryEmbedding", "DynamicQuantizeLSTM"), _ANY[1:]),
+    **dict.fromkeys(("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "GatherBlockQuantized"), (2,)),
+    "BatchNormalization": (3, 4),
+    "DynamicQuantizeMatMul": (2,),
+    "GroupQueryAttention": (7, 8),
+    "MatMulIntegerToFloat": (2, 3),
+    "MatMulNBits": (2, 3),
+    "QAttention": (3, 4),
+}
+
+# Inputs that are parameters even with one element.
+_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "FusedMatMul", "FusedGemm", "FusedConv", "Einsum")
+_PARAMETERS = {
+    **dict.fromkeys(_PRODUCTS, _ANY),
+    **dict.fromkeys(("BatchNormalization", "GroupNormalization", "InstanceNormalization"), (1, 2)),
+    **dict.fromkeys(("LayerNormalization", "RMSNormalization", "PRelu"), (1, 2)),
+    **dict.fromkeys(("RNN", "GRU", "LSTM"), (1, 2, 3)),
+}
+
+# Recurrences start from zeros unless their first state was learned.
+_INITIAL_STATES = {"RNN": (5,), "GRU": (5,), "LSTM": (5, 6), "Loop": _ANY, "Scan": _ANY}
+
+_Use = tuple[NodeProto, int]
+
+
+class _Uses:
+    """Who writes and reads each name, through calls of the model's functions."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._functions = {(f.domain, f.name): f for f in source.proto.functions}
+        self._stored = {entry.reads_as for entry in source.stored.values()}
+        self._readers: dict[str, list[_Use]] = defaultdict(list)
+        self._writers: dict[str, NodeProto] = {}
+        self._results: set[str] = set()
+        separated = {(id(e.reader[0]), e.reader[1]): name for name, e in source.stored.items() if e.reader}
+        for scope in scopes(source.proto):
+            if scope is not source.proto.graph:
+                self._results.update(getattr(output, "name", output) for output in scope.output)
+            for node in scope.node:
+                self._writers.update(dict.fromkeys(node.output, node))
+                for index, name in enumerate(node.input):
+                    self._readers[separated.get((id(node), index), name)].append((node, index))
+
+    def final(self, name: str) -> Iterator[_Use]:
+        """The uses of a tensor that do more than rearrange it."""
+        pending, seen = [name], {name}
+        while pending:
+            for node, index in self._readers.get(pending.pop(), ()):
+                function = self._functions.get((node.domain, node.op_type))
+                if function is not None:
+                    onward = list(function.input[index : index + 1])
+                elif index in _PASSED_ON.get(node.op_type, ()):
+                    onward = list(node.output)
+                else:
+                    onward = []
+                if not onward or self._results.intersection(onward):
+                    yield node, index
+                pending.extend(item for item in onward if item not in seen)
+                seen.update(onward)
+
+    def origin(self, name: str) -> tuple[str, NodeProto | None]:
+        """The tensor that `name` is a rearrangement of, and the node that computes that."""
+        seen = set()
+        while (node := self._writers.get(name)) and node.op_type in _PASSED_ON and node.input and name not in seen:
+            seen.add(name)
+            name = node.input[0]
+        return name, node
+
+    def is_statistic(self, entry: Stored) -> bool:
+        uses = list(self.final(entry.reads_as))
+        return bool(uses) and all(node.op_type == "BatchNormalization" and index >= 3 for node, index in uses)
+
+    def is_weight(self, entry: Stored) -> bool:
+        if entry.size == 0 or entry.merged_with is not None:
+            return False
+        if entry.reads_as not in self._readers and entry.reads_as.endswith((".coefficients", ".intercepts")):
+            return entry.reads_as.rpartition(".")[0] in self._writers
+        uses = [use for use in self.final(entry.reads_as) if not self._is_setting(entry, *use)]
+        if any(index in _PARAMETERS.get(node.op_type, ()) for node, index in uses):
+            return True
+        if entry.size == 1:
+            return any(node.op_type == "Add" and self._is_bias(node, index) for node, index in uses)
+        return bool(uses or entry.reads_as in self._results) and not _is_mask(self._source.value(entry.name))
+
+    def _is_setting(self, entry: Stored, node: NodeProto, index: int) -> bool:
+        if index in _SETTINGS.get(node.op_type, ()) or node.op_type.startswith(("QLinear", "QGemm")):
+            return True
+        if index in _INITIAL_STATES.get(node.op_type, ()):
+            return not self._source.value(entry.name).any()
+        if node.op_type == "Mul":  # the scale of dynamically quantised weights
+            return any(self._comes_from(name, "DynamicQuantizeLinear") for name in node.input)
+        if index == 1 and node.op_type == "Div":
+            return self._standardises_input(self._writers.get(node.input[0]))
+        return index == 1 and self._standardises_input(node)
+
+    def _comes_from(self, name: str, *op_types: str) -> bool:
+        node = self.origin(name)[1]
+        return node is not None and node.op_type in op_types
+
+    def _standardises_input(self, node: NodeProto | None) -> bool:
+        """Whether this is the Sub of (input - mean) / deviation."""
+        if node is None or node.op_type != "Sub" or self.origin(node.input[0])[0] not in self._source.inputs:
+            return False
+        readers = self._readers.get(node.output[0], [])
+        return bool(readers) and all(
+            reader.op_type == "Div" and index == 0 and self.origin(reader.input[-1])[0] in self._stored
+            for reader, index in readers
+        )
+
+    def _is_bias(self, add: NodeProto, index: int) -> bool:
+        """Whether a number is added to a weighted sum, and not to keep a root or a divisor from zero."""
+        guarded = {("Sqrt", 0), ("Log", 0), ("Reciprocal", 0), ("Div", 1)}
+        if len(add.input) != 2 or any((n.op_type, i) in guarded for n, i in self.final(add.output[0])):
+            return False
+        pending = [add.input[1 - index]]
+        for name in pending:
+            node = self.origin(name)[1]
+            if node is None or len(pending) > 32:
+                continue
+            operands = [self.origin(operand)[0] for operand in node.input]
+            stored = [self._source.stored[n] for n in operands if n in self._source.stored]
+            if node.op_type in _PRODUCTS and self._stored.intersection(operands):
+                return True
+            if node.op_type == "Mul" and any(entry.size > 1 for entry in stored):
+                return True
+            if node.op_type in ("Add", "Sum", "ReduceSum", "ReduceMean"):
+                pending.extend(node.input)
+        return False
+
+
+def _is_mask(array: np.ndarray) -> bool:
+    """Attention masks: values that stand for minus infinity, or one value above a diagonal and one below."""
+    if array.min() <= -min(1e30, float(np.finfo(np.float16).max) if array.itemsize == 2 else 1e30):
+        return True
+    square = array.squeeze()
+    if square.ndim != 2 or len(square) != len(square.T) or len(square) < 3 or square[0, -1] == square[-1, 0]:
+        return False
+    return any(
+        np.array_equal(square, np.where(np.tri(len(square), k=k, dtype=bool), square[-1, 0], square[0, -1]))
+        for k in (0, -1)
+    )
+
+
+def default_weights(source: Source) -> list[str]:
+    uses = _Uses(source)
+    return [name for name, entry in source.stored.items() if uses.is_weight(entry)]
+
+
+def running_statistics(source: Source) -> list[str]:
+    uses = _Uses(source)
+    return [name for name, entry in source.stored.items() if uses.is_statistic(entry)]
+
+
+def select_weights(source: Source, wanted: Iterable[str] | str | None) -> list[str]:
+    """Resolve exact names, which may be any stored float tensor, and patterns, which match the defaults."""
+    if wanted is None:
+        return default_weights(source)
+    wanted = [wanted] if isinstance(wanted, str) else list(wanted)
+    defaults = [] if all(item in source.stored for item in wanted) else default_weights(source)
+    chosen: list[str] = []
+    for item in wanted:
+        if not isinstance(item, str):
+            raise ModelError(f"a weight is named by a string, not by {type(item).__name__}")
+        matches = [item] if item in source.stored else [n for n in defaults if fnmatch.fnmatchcase(n, item)]
+        if not matches:
+            if any(tensor.name == item for tensor in source.proto.graph.initializer):
+                raise ModelError(f"{item!r} is not a floating-point tensor, so it cannot be trained")
+            raise ModelError(unknown_name("weight", item, defaults or source.stored))
+        chosen += matches
+    return list(dict.fromkeys(chosen))
+
+
+def trainable_weights(model: Model) -> dict[str, np.ndarray]:
+    """The model's parameters by name, in graph order.
+
+    These are its initializers, the weights held in Constant nodes, and the coefficients of
+    `LinearRegressor` and `LinearClassifier` nodes (`<first output>.coefficients` and `.intercepts`).
+    Epsilons, exponents, scalar factors, masks, running statistics and scales are left out.
+    """
+    source = Source.load(model)
+    return {name: source.value(name).copy() for name in default_weights(source)}

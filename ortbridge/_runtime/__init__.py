@@ -1,0 +1,1 @@
+"""Running graphs in ONNX Runtime: devices, sessions, IO binding and speed rewrites."""

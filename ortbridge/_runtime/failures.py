@@ -1,0 +1,39 @@
+"""The runtime's errors, restated in terms of the user's model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from .._graph.ir import Origin
+from .._graph.protos import printable
+from ..errors import InputError, ModelError, OrtBridgeError, ProviderError
+from .installation import conflict_note, ort
+
+_NODE = re.compile(r"Name:'(.*?)' Status Message: |Node \((.*?)\) Op \(|node with name '(.*)'", re.DOTALL)
+_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(?:cc|h):\d+ (?:.*? was false\. )?", re.DOTALL)
+
+
+def _explain(error: Exception, origins: Mapping[str, Origin]) -> tuple[str | None, str]:
+    """The node at fault, if the message names one, and the cause."""
+    text, node = str(error), None
+    for match in _NODE.finditer(text):
+        if origin := origins.get(next(filter(None, match.groups()), "")):
+            prefix = "" if origin.direction == "forward" else f"the {origin.direction} pass of "
+            node = f"{prefix}node {origin.node!r} ({origin.op_type})"
+    return node, printable(_NOISE.sub("", text.rpartition("Status Message: ")[2]).strip())
+
+
+def run_failure(error: Exception, origins: Mapping[str, Origin]) -> OrtBridgeError:
+    node, cause = _explain(error, origins)
+    if re.search(r"CUDA failure|CUBLAS|CUDNN|Failed to allocate|bad_alloc", cause):
+        return ProviderError(f"{node or 'the model'} failed on the device: {cause}")
+    hint = " A size may have been fixed when the model was exported." if "reshape" in cause.lower() else ""
+    return InputError(f"{node or 'the model'} cannot run on these inputs: {cause}{hint}")
+
+
+def load_failure(error: Exception, origins: Mapping[str, Origin]) -> OrtBridgeError:
+    node, cause = _explain(error, origins)
+    if re.search(r"CUDA|CUDNN|ExecutionProvider|provider option", cause) and node is None:
+        return ProviderError(f"ONNX Runtime cannot start the provider: {cause}{conflict_note()}")
+    return ModelError(f"ONNX Runtime {ort.__version__} cannot load {node or 'the model'}: {cause}{conflict_note()}")

@@ -1,0 +1,45 @@
+"""Speed rewrites. Each pass keeps a graph's inputs, outputs and results; `ORTBRIDGE_TUNING=0` skips all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ..._graph.ir import Graph
+from ..._graph.rewriting import rewrite
+from ..target import Target
+from .algebra import simplify
+from .duplicates import merge_duplicates
+from .products import fuse_products
+
+Pass = Callable[[Graph, Target], Graph]
+
+BEFORE_GRADIENT: list[Pass] = [simplify, merge_duplicates]
+BEFORE_RUNNING: list[Pass] = [simplify, merge_duplicates, fuse_products]
+
+
+def tune_for_gradient(graph: Graph, target: Target) -> Graph:
+    """Restate a forward graph, in standard operators, so that its gradient comes out cheaper."""
+    return _apply(BEFORE_GRADIENT, graph, target)
+
+
+def tune(graph: Graph, target: Target) -> Graph:
+    """Make a graph fast on the target. The result may not be portable or differentiable."""
+    return _apply(BEFORE_RUNNING, graph, target)
+
+
+def _apply(passes: Sequence[Pass], graph: Graph, target: Target) -> Graph:
+    if not target.tuned:
+        return graph
+    if any(node.subgraphs for node in graph.nodes()):
+        graph = rewrite(
+            graph,
+            lambda node: (
+                node.copy(
+                    node.inputs,
+                    {k: _apply(passes, a, target) if isinstance(a, Graph) else a for k, a in node.attrs.items()},
+                ).outputs
+            ),
+        )
+    for tuning_pass in passes:
+        graph = tuning_pass(graph, target)
+    return graph

@@ -1,0 +1,47 @@
+"""Removing nodes that change nothing, and joining those that undo each other."""
+
+from __future__ import annotations
+
+from ..._graph.builder import op
+from ..._graph.dims import is_static
+from ..._graph.ir import Graph, Node, Value
+from ..._graph.rewriting import rewrite
+from ..._graph.tensors import reshape, same_shape, transpose
+from ..target import Target
+from .matching import made_by, number
+
+VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+
+
+def permutation(node: Node) -> list[int] | None:
+    shape = node.inputs[0].type.shape
+    return node.attrs.get("perm") or (None if shape is None else list(range(len(shape)))[::-1])
+
+
+def simplify(graph: Graph, target: Target) -> Graph:
+    return rewrite(graph, _simplified)
+
+
+def _simplified(node: Node) -> Value | None:
+    if not node.inputs or node.body is not None:
+        return None
+    x, y, kind = node.inputs[0], node.outputs[0], node.kind
+    if kind in ("Identity", "Cast") and x.type == y.type:
+        return x
+    if kind == "Dropout" and len(node.outputs) == 1 and not node.is_random:
+        return x
+    if kind in (*VIEWS, "Expand") and same_shape(x, y):
+        return x
+    if kind in VIEWS and is_static(y.type.shape) and (view := made_by(x, *VIEWS)):
+        return reshape(view.inputs[0], list(y.shape))
+    if kind == "Transpose" and (perm := permutation(node)) is not None:
+        if (first := made_by(x, "Transpose")) and (inner := permutation(first)) is not None:
+            return transpose(first.inputs[0], [inner[axis] for axis in perm])
+        moved = [axis for axis in perm if x.type.shape is None or x.shape[axis] != 1]
+        if moved == sorted(moved) and is_static(y.type.shape):
+            return reshape(x, list(y.shape))
+    if kind in ("Mul", "Div") and number(node.inputs[1]) == 1 and same_shape(x, y):
+        return x
+    if kind == "Pow" and number(node.inputs[1]) == 2 and same_shape(x, y):
+        return op.Mul(x, x)
+    return None

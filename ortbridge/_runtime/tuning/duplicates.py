@@ -1,0 +1,38 @@
+"""Computing equal things once."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._graph.folding import LARGEST_FOLDED
+from ..._graph.ir import Graph, Node, Value
+from ..._graph.rewriting import rewrite
+from ..target import Target
+
+
+def _key(item: Any) -> Hashable:
+    if isinstance(item, Value) and item.data is not None:
+        item = item.data
+    if isinstance(item, np.ndarray):
+        small = item.size <= LARGEST_FOLDED and item.dtype != object
+        return (item.dtype, item.shape, item.tobytes()) if small else id(item)
+    if isinstance(item, list | tuple):
+        return tuple(map(_key, item))
+    return item if isinstance(item, Hashable) else id(item)
+
+
+def merge_duplicates(graph: Graph, target: Target) -> Graph:
+    seen: dict[Hashable, Node] = {}
+
+    def merge(node: Node) -> Sequence[Value] | None:
+        # An operator that we do not know may draw random numbers.
+        if node.domain or node.subgraphs or node.is_random or node.kind == "Identity":
+            return None
+        key = (node.op_type, _key(node.inputs), _key(sorted(node.attrs.items())), len(node.outputs))
+        first = seen.setdefault(key, node)
+        return None if first is node else first.outputs
+
+    return rewrite(graph, merge)

@@ -1,0 +1,201 @@
+"""The table's row type, and the checks that every row goes through."""
+
+import zlib
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import ortbridge
+from tests.models import session, skip_unless_opset, value_info
+
+
+def _distinct(shape, low, high):
+    """Shuffled, evenly spread values: no ties, so that a small step crosses no kink."""
+    size = int(np.prod(shape))
+    rng = np.random.default_rng(zlib.crc32(repr((shape, low, high)).encode()))
+    values = low + (high - low) * (rng.permutation(size) + rng.uniform(0.3, 0.7, size)) / max(size, 1)
+    return values.reshape(shape).astype(np.float32)
+
+
+def F(*shape, low=-2.0, high=2.0):
+    """A float input, which is differentiated."""
+    return _distinct(shape, low, high)
+
+
+def P(*shape):
+    """A positive float input."""
+    return F(*shape, low=0.5, high=2.5)
+
+
+@dataclass
+class Const:
+    """An input stored as an initializer. Plain lists and ints are stored as int64."""
+
+    array: np.ndarray
+
+
+@dataclass
+class Sample:
+    """One node. Arrays are fed at run time, and the float ones are differentiated."""
+
+    op_type: str
+    inputs: tuple
+    attrs: dict = field(default_factory=dict)
+    outputs: int = 1
+    opset: int = 18
+    domain: str = ""
+    step: float = 4e-3
+    tolerance: float = 5e-3
+    # A function of the fed float tensors, for where differences mislead: ties, kinks, straight-through.
+    torch: object = None
+
+    def model(self, dynamic=False, dtype=np.float32):
+        """The model and its feeds."""
+        names, feeds, initializers = [], {}, []
+        for index, item in enumerate(self.inputs):
+            names.append("" if item is None else f"x{index}")
+            if item is None:
+                continue
+            array = np.asarray(item.array if isinstance(item, Const) else item)
+            array = array.astype(dtype) if array.dtype == np.float32 else array
+            if isinstance(item, np.ndarray):
+                feeds[names[-1]] = array
+            else:
+                array = array.astype(np.int64) if isinstance(item, list | int) else array
+                initializers.append(numpy_helper.from_array(array, names[-1]))
+        outputs = [f"y{index}" for index in range(self.outputs)]
+        graph = helper.make_graph(
+            [helper.make_node(self.op_type, names, outputs, domain=self.domain, **self.attrs)],
+            "sample",
+            [value_info(n, a, [None] * a.ndim if dynamic and _may_vary(a) else None) for n, a in feeds.items()],
+            [onnx.ValueInfoProto(name=name) for name in outputs],
+            initializers,
+        )
+        opsets = {self.domain: 1, "": self.opset}
+        imports = [helper.make_opsetid(*item) for item in opsets.items()]
+        return helper.make_model(graph, opset_imports=imports, ir_version=9), feeds
+
+
+def _may_vary(array):
+    """A short integer vector is a shape or a list of axes, whose length decides a rank."""
+    return array.dtype.kind == "f" or array.ndim != 1
+
+
+def S(op_type, *inputs, outputs=1, opset=18, domain="", step=4e-3, tolerance=5e-3, torch=None, **attrs):
+    return Sample(op_type, inputs, attrs, outputs, opset, domain, step, tolerance, torch)
+
+
+def is_float(array):
+    return isinstance(array, np.ndarray) and array.dtype.kind == "f"
+
+
+def load_or_skip(model):
+    try:
+        return session(model)
+    except Exception as error:
+        if "NOT_IMPLEMENTED" in str(error) or "not a registered function" in str(error):
+            pytest.skip("the runtime has no kernel for the forward pass")
+        raise
+
+
+def gradients(model, feeds, outputs, optimise=False):
+    """Random gradients for the float outputs, and ours for the float inputs."""
+    rng = np.random.default_rng(1)
+    seeds = [np.asarray(rng.uniform(-1, 1, y.shape), y.dtype) for y in outputs if is_float(y)]
+    derived = ortbridge.gradient_model(model)
+    seed_names = [item.name for item in derived.graph.input[len(feeds) :]]
+    all_feeds = feeds | dict(zip(seed_names, seeds, strict=True))
+    results = session(derived, optimise).run(None, all_feeds)
+    if not optimise:
+        for got, expected in zip(results, outputs, strict=False):
+            if is_float(expected):
+                tolerance = 1e-2 if expected.dtype == np.float16 else 1e-4
+                np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance, strict=True)
+    return seeds, results[len(outputs) :], derived, all_feeds
+
+
+def differences(forward, feeds, seeds, name, step):
+    def objective(array):
+        outputs = filter(is_float, forward.run(None, feeds | {name: array}))
+        return sum(float((y.astype(np.float64) * seed).sum()) for y, seed in zip(outputs, seeds, strict=True))
+
+    x = feeds[name]
+    result = np.zeros(x.shape)
+    for index in np.ndindex(x.shape):
+        up, down = x.copy(), x.copy()
+        up[index] += step
+        down[index] -= step
+        result[index] = (objective(up) - objective(down)) / (float(up[index]) - float(down[index]))
+    return result
+
+
+def check_model(model, feeds, step=4e-3, tolerance=5e-3, reference=None):
+    """Compare our gradients with finite differences, or with torch's of the reference function.
+
+    Returns the gradient model and its feeds.
+    """
+    forward = load_or_skip(model)
+    outputs = forward.run(None, feeds)
+    seeds, ours, derived, all_feeds = gradients(model, feeds, outputs)
+    names = [name for name, array in feeds.items() if is_float(array)]
+    if reference is None:
+        expected = [differences(forward, feeds, seeds, name, step) for name in names]
+    else:
+        expected = _torch_gradients(reference, [feeds[name] for name in names], seeds)
+    optimised = gradients(model, feeds, outputs, optimise=True)[1]
+    for name, got, fused, wanted in zip(names, ours, optimised, expected, strict=True):
+        assert (got.shape, got.dtype) == (feeds[name].shape, feeds[name].dtype), name
+        scale = max(1.0, np.abs(wanted).max(initial=0))
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale, err_msg=name)
+        np.testing.assert_allclose(fused, got, rtol=0, atol=tolerance * scale, err_msg=f"{name}, optimised")
+    return derived, all_feeds
+
+
+def _torch_gradients(reference, arrays, seeds):
+    import torch
+
+    tensors = [torch.tensor(array, requires_grad=True) for array in arrays]
+    outputs = reference(*tensors)
+    outputs = [y for y in (outputs if isinstance(outputs, tuple) else [outputs]) if y.is_floating_point()]
+    found = torch.autograd.grad(outputs, tensors, list(map(torch.tensor, seeds)), materialize_grads=True)
+    return [gradient.numpy() for gradient in found]
+
+
+def check_sample(sample, dynamic):
+    skip_unless_opset(sample.opset)
+    derived, _ = check_model(*sample.model(dynamic), sample.step, sample.tolerance, sample.torch)
+    assert {node.domain for node in derived.graph.node} <= {"", sample.domain}
+    onnx.checker.check_model(derived, full_check=True)
+
+
+def check_second_order(sample):
+    """The gradient model is a model like any other."""
+    skip_unless_opset(sample.opset)
+    model, feeds = sample.model(dynamic=True)
+    _, _, derived, all_feeds = gradients(model, feeds, load_or_skip(model).run(None, feeds))
+    if sample.torch is None:
+        check_model(derived, all_feeds, sample.step, 4 * sample.tolerance)
+    else:
+        results = gradients(derived, all_feeds, session(derived).run(None, all_feeds))[1]
+        assert all(np.isfinite(result).all() for result in results)
+
+
+def check_precision(sample, dtype):
+    """Wherever the forward pass runs in another float type, so does the gradient."""
+    skip_unless_opset(sample.opset)
+    model, feeds = sample.model(dtype=dtype)
+    try:
+        outputs = session(model).run(None, feeds)
+    except Exception:
+        pytest.skip("the forward pass does not run in this type")
+    ours = gradients(model, feeds, outputs)[1]
+    single, _ = sample.model()
+    rounded = {name: a.astype(np.float32) if a.dtype == dtype else a for name, a in feeds.items()}
+    expected = gradients(single, rounded, session(single).run(None, rounded))[1]
+    for got, wanted, x in zip(ours, expected, filter(is_float, feeds.values()), strict=True):
+        assert got.dtype == x.dtype
+        tolerance = (3e-2 if dtype == np.float16 else 1e-3) * max(1.0, np.abs(wanted).max(initial=0))
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance)
