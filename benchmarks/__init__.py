@@ -1,0 +1,1 @@
+"""Times ortbridge against its peers. Run `python -m benchmarks --help` in the checkout."""
