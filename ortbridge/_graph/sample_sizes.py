@@ -12,7 +12,7 @@ import numpy as np
 from onnx import TypeProto
 
 from ..errors import InputError, ModelError
-from .dims import Dim, static_size
+from .dims import Dim, is_static, static_size
 from .ir import Node, Value, ordered_nodes, placeholder
 from .protos import unknown_name
 from .source import Source
@@ -178,13 +178,14 @@ def _evaluated(dim: str, sizes: Mapping[str, int]) -> int | None:
 
 
 def _can_run(node: Node) -> bool:
-    shapes = [value.type.shape or () for value in node.outputs]
-    smallest = 1 if "Conv" in node.op_type or "Pool" in node.op_type else 0
-    if any(isinstance(size, int) and size < smallest for shape in shapes for size in shape):
-        return False
+    """Type inference does not object to sizes that do not fit: it leaves the result's sizes open."""
+    if not all(is_static(value.type.shape) for value in node.operands):
+        return True
+    size = static_size(node.outputs[0].type.shape)
     if node.kind == "Reshape":
-        sizes = {static_size(value.type.shape) for value in (node.inputs[0], node.outputs[0])}
-        return None in sizes or len(sizes) == 1
-    return node.kind in _BROADCASTING or all(
-        a == b for a, b in _meeting_sizes(node) if isinstance(a, int) and isinstance(b, int) and 1 not in (a, b)
-    )
+        return node.inputs[1].data is None or size == static_size(node.inputs[0].shape)
+    if node.kind in ("Conv", "AveragePool", "MaxPool", "LpPool"):
+        return bool(size)
+    if node.kind in ("MatMul", "Gemm") and any(a != b for a, b in _meeting_sizes(node)):
+        return False
+    return size is not None or node.kind not in (*_BROADCASTING, "MatMul", "Gemm", "Concat", "Einsum")
