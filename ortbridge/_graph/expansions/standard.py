@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
+from ..attributes import schema_of
 from ..builder import op
+from ..inference import output_types
 from ..ir import Value
 from ..tensors import along, cast_like, reduce_mean, reshape, widen
-from ..types import UNDEFINED
+from ..types import DOUBLE, UNDEFINED, Type
 from .registry import expansion
 
 
@@ -37,3 +42,95 @@ def batch_normalization(
     pairs = ((mean, batch_mean), (var, batch_var))
     running = [old * momentum + cast_like(new, old) * (1 - momentum) for old, new in pairs]
     return [y, *running, batch_mean, 1 / op.Sqrt(batch_var + epsilon)]
+
+
+@output_types("MeanVarianceNormalization")
+def _same_type(x: Value, **_: Any) -> Type:
+    return x.type
+
+
+@expansion("InstanceNormalization")
+def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float) -> Value | None:
+    return normalise_instances(x, scale, bias, epsilon) if x.dtype == DOUBLE else None
+
+
+def normalise_instances(x: Value, scale: Value, bias: Value, epsilon: float = 1e-5) -> Value:
+    """InstanceNormalization, also in float64, for which the runtime has no kernel."""
+    if x.dtype != DOUBLE:
+        return op.InstanceNormalization(x, scale, bias, epsilon=epsilon)
+    axes = range(2, x.rank)
+    centred = x - reduce_mean(x, axes, keepdims=True)
+    gain = along(scale, 1, x.rank) / op.Sqrt(reduce_mean(centred * centred, axes, keepdims=True) + epsilon)
+    return centred * gain + along(bias, 1, x.rank)
+
+
+def _in_float64(op_type: str) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
+    """Register a formula for an activation that has no float64 kernel.
+
+    The runtime runs these through their function bodies, but finds those only in some opsets. Each formula
+    takes the same side of a kink as the operator's gradient rule.
+    """
+
+    def register(formula: Callable[..., Value]) -> Callable[..., Value]:
+        @expansion(op_type)
+        def expand(x: Value, *others: Value, **attrs: Any) -> Value | None:
+            schema = schema_of(op_type)
+            return formula(x, *others, **{**schema.defaults, **attrs}) if schema and x.dtype == DOUBLE else None
+
+        return formula
+
+    return register
+
+
+@_in_float64("PRelu")
+@_in_float64("LeakyRelu")
+def leaky_relu(x: Value, alpha: Any) -> Value:
+    return op.Where(x > 0, x, x * alpha)
+
+
+@_in_float64("ThresholdedRelu")
+def thresholded_relu(x: Value, alpha: float) -> Value:
+    return op.Where(x > alpha, x, 0)
+
+
+@_in_float64("Elu")
+def elu(x: Value, alpha: float) -> Value:
+    return op.Where(x > 0, x, (op.Exp(op.Where(x > 0, 0, x)) - 1) * alpha)
+
+
+@_in_float64("Selu")
+def selu(x: Value, alpha: float, gamma: float) -> Value:
+    return elu(x, alpha) * gamma
+
+
+@_in_float64("Celu")
+def celu(x: Value, alpha: float) -> Value:
+    return op.Where(x > 0, x, (op.Exp(op.Where(x > 0, 0, x) / alpha) - 1) * alpha)
+
+
+@_in_float64("HardSigmoid")
+def hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
+    line = x * alpha + beta
+    return op.Where(line <= 0, 0, op.Where(line >= 1, 1, line))
+
+
+@_in_float64("HardSwish")
+def hard_swish(x: Value) -> Value:
+    return x * hard_sigmoid(x, 1 / 6, 0.5)
+
+
+@_in_float64("Softplus")
+def softplus(x: Value) -> Value:
+    small = op.Exp(op.Where(x > 0, -x, x))
+    # 1 + small rounds the far tail away; there, two terms of the series are exact.
+    return op.Where(x > 0, x, 0) + op.Where(small < 1e-6, small - small * small / 2, op.Log(1 + small))
+
+
+@_in_float64("Mish")
+def mish(x: Value) -> Value:
+    return x * op.Tanh(softplus(x))
+
+
+@_in_float64("Softsign")
+def softsign(x: Value) -> Value:
+    return x / (op.Abs(x) + 1)
