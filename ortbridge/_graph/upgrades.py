@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from .builder import literal, op
+from .expansions.standard import normalise_instances
 from .inference import REDUCTIONS
 from .ir import Value
 from .tensors import reshape, reshape_like
@@ -137,4 +138,4 @@ def _group_normalization(opset: int, inputs: _Inputs, attrs: _Attrs, count: int)
     """Scale and bias were per group, which is InstanceNormalization of the groups."""
     x, scale, bias = inputs
     groups = op.Reshape(x, [0, attrs["num_groups"], -1])
-    return reshape_like(op.InstanceNormalization(groups, scale, bias, epsilon=attrs.get("epsilon")), x)
+    return reshape_like(normalise_instances(groups, scale, bias, attrs.get("epsilon", 1e-5)), x)
