@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 from ..._graph.builder import op
 from ..._graph.ir import Value
-from ..._graph.tensors import squeeze, sum_to, swap_last, unsqueeze
+from ..._graph.tensors import along, arange, cast_like, squeeze, sum_to, swap_last, unsqueeze
 from ..registry import gradient
 
 
@@ -53,3 +53,13 @@ def gemm(
         lambda: product(g, 1, a, transA) if transB else product(a, not transA, g, 0),
         lambda: None if c is None else sum_to(g, c) * beta,
     )
+
+
+@gradient("Det")
+def determinant(g: Value, y: Value, x: Value) -> Value:
+    # ONNX has no inverse. Cofactor (i, j) is the determinant with row i replaced by unit vector j, which
+    # also holds for singular matrices.
+    steps = arange(x.dim(-1))
+    is_replaced = op.Equal(along(steps, 0, 4), along(steps, 2, 4))
+    units = cast_like(op.Equal(along(steps, 0, 3), steps), x)
+    return unsqueeze(g, [-2, -1]) * op.Det(op.Where(is_replaced, units, unsqueeze(x, [-4, -3])))

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ..._graph.builder import literal, op
 from ..._graph.ir import Value
-from ..._graph.tensors import cast_like, count, expand_like, keep_where, scalar, widen
+from ..._graph.tensors import cast, cast_like, count, expand_like, keep_where, scalar, widen
+from ..._graph.types import INT64
 from ..registry import gradient
+from .indexing import product_of_others
 
 
 class _Axes:
@@ -73,14 +76,7 @@ def reduce_extreme(g: Value, y: Value, x: Value, axes: _Axes) -> Value:
 
 @_reduction("ReduceProd")
 def reduce_prod(g: Value, y: Value, x: Value, axes: _Axes) -> Value:
-    # The product of the others, without dividing by zero. With two zeros it is the other zero, which
-    # keeps the second derivative right.
-    is_zero = op.Equal(x, 0)
-    safe, zeros = op.Where(is_zero, 1, x), keep_where(is_zero, x)
-    flags = cast_like(is_zero, x)
-    other_zeros = axes.reduce(op.ReduceSum, flags) - flags
-    factor = op.Where(other_zeros < 1, 1, keep_where(other_zeros < 2, axes.reduce(op.ReduceSum, zeros) - zeros))
-    return g * factor * (axes.reduce(op.ReduceProd, safe) / safe)
+    return g * product_of_others(x, partial(axes.reduce, op.ReduceSum), partial(axes.reduce, op.ReduceProd))
 
 
 @_reduction("ReduceL1")
@@ -107,3 +103,23 @@ def reduce_log_sum(g: Value, y: Value, x: Value, axes: _Axes) -> Value:
 @_reduction("ReduceLogSumExp")
 def reduce_log_sum_exp(g: Value, y: Value, x: Value, axes: _Axes) -> Value:
     return g * op.Exp(x - y)
+
+
+@gradient("CumSum")
+def cumulative_sum(g: Value, y: Value, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
+    return op.CumSum(g, axis, exclusive=exclusive, reverse=1 - reverse)
+
+
+@gradient("CumProd")
+def cumulative_product(g: Value, y: Value, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
+    onwards = partial(op.CumSum, exclusive=exclusive, reverse=reverse)
+    backwards = partial(op.CumSum, exclusive=exclusive, reverse=1 - reverse)
+    is_zero = op.Equal(x, 0)
+    safe, zeros = op.Where(is_zero, 1, x), keep_where(is_zero, x)
+    # A zero cannot be divided out. It gets the products in which it is the only zero; those with one more
+    # add nothing here, but do in the second derivative.
+    without_zeros = g * op.CumProd(safe, axis, exclusive=exclusive, reverse=reverse)
+    seen = onwards(cast(is_zero, INT64), axis)
+    one, two = (keep_where(op.Equal(seen, n), without_zeros) for n in (1, 2))
+    at_zero = backwards(one + two * onwards(zeros, axis), axis) - zeros * backwards(two, axis)
+    return op.Where(is_zero, at_zero, backwards(g * y, axis) / safe)

@@ -54,7 +54,7 @@ SAMPLES = [
     S("Clip", floats(0, 6, 3), Const(number(0)), Const(number(6)), torch=lambda x: x.clamp(0, 6)),
     S("Identity", F(2, 3)),
     S("Cast", F(2, 3), to=onnx.TensorProto.DOUBLE),
-    S("CastLike", F(2, 3), np.ones(1)),
+    S("CastLike", F(2, 3), Const(np.ones(1))),
     *(S(name, F(2, 3)) for name in ("Neg", "Abs", "Exp", "Erf", "Sin", "Cos", "Atan", "Sinh", "Cosh", "Tanh")),
     *(S(name, F(2, 3)) for name in ("Asinh", "Floor", "Ceil", "Round", "Sign", "Hardmax")),
     *(S(name, P(2, 3)) for name in ("Reciprocal", "Sqrt", "Log")),
