@@ -195,7 +195,10 @@ def _reshape(x: Value, shape: Value, allowzero: int = 0) -> Type:
     missing = [i for i, size in enumerate(sizes) if size is None or size == -1]
     if len(missing) == 1 and known is not None:
         sizes[missing[0]] = quotient(known, [size for size in sizes if size is not None and size != -1])
-    return Type(x.dtype, _as_shape(sizes))
+    result = _as_shape(sizes)
+    before, after = static_size(known), static_size(result)
+    # Sizes that cannot hold must not be folded, or the runtime would never get to report the node.
+    return Type(x.dtype, result if None in (before, after) or before == after else fresh_shape(len(sizes)))
 
 
 @output_types("Slice")

@@ -17,6 +17,12 @@ def alias(value: Value, shape: Shape | None = None) -> Value:
     return Node("Identity", [value], {}, [type_]).outputs[0]
 
 
+def behind_aliases(value: Value) -> Value:
+    while value.node is not None and value.node.kind == "Identity":
+        value = value.node.inputs[0]
+    return value
+
+
 def assume_shape(value: Value, shape: Shape | None) -> Value:
     """`value`, known from here on to have `shape`. Static sizes that were already known are kept."""
     known = value.type.shape

@@ -12,6 +12,7 @@ from onnx import GraphProto, ModelProto, helper, numpy_helper
 from .attributes import node_proto
 from .folding import LARGEST_FOLDED
 from .ir import Graph, Node, Origin, Value, building
+from .rewriting import behind_aliases
 from .types import UNDEFINED, type_to_proto
 
 _IR_VERSION_OF_OPSET = {20: 9, 21: 10, 22: 10, 23: 11, 24: 12, 25: 13, 26: 13, 27: 13}
@@ -88,7 +89,7 @@ class _Writer:
             proto.input.add(name=name, type=type_to_proto(value.type, symbols=is_main))
         wanted: dict[Value, str] = {}
         for value, name in zip(graph.outputs, output_names, strict=True):
-            wanted.setdefault(_behind_aliases(value), name)
+            wanted.setdefault(behind_aliases(value), name)
         self._write_nodes(graph, proto, names, wanted)
         for value, name in zip(graph.outputs, output_names, strict=True):
             if (written := self._name_of(value, names)) != name:
@@ -155,9 +156,3 @@ class _Writer:
             name = self._initializers[key] = self._value_names.claim(value.name or "constant")
             self._main.initializer.append(numpy_helper.from_array(data, name))
         return self._initializers[key]
-
-
-def _behind_aliases(value: Value) -> Value:
-    while value.node is not None and value.node.kind == "Identity":
-        value = value.node.inputs[0]
-    return value

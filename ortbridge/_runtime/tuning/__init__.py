@@ -14,12 +14,18 @@ from .products import fuse_products
 Pass = Callable[[Graph, Target], Graph]
 
 BEFORE_GRADIENT: list[Pass] = [simplify, merge_duplicates]
+BEFORE_CUT: list[Pass] = [simplify, merge_duplicates]
 BEFORE_RUNNING: list[Pass] = [simplify, merge_duplicates, fuse_products]
 
 
 def tune_for_gradient(graph: Graph, target: Target) -> Graph:
     """Restate a forward graph, in standard operators, so that its gradient comes out cheaper."""
     return _apply(BEFORE_GRADIENT, graph, target)
+
+
+def tune_joint(graph: Graph, target: Target) -> Graph:
+    """Restate a forward and backward graph together, where that changes what is saved between them."""
+    return _apply(BEFORE_CUT, graph, target)
 
 
 def tune(graph: Graph, target: Target) -> Graph:

@@ -32,7 +32,7 @@ def _simplified(node: Node) -> Value | None:
         return x
     if kind in (*VIEWS, "Expand") and same_shape(x, y):
         return x
-    if kind in VIEWS and is_static(y.type.shape) and (view := made_by(x, *VIEWS)):
+    if kind in VIEWS and is_static(y.type.shape) and is_static(x.type.shape) and (view := made_by(x, *VIEWS)):
         return reshape(view.inputs[0], list(y.shape))
     if kind == "Transpose" and (perm := permutation(node)) is not None:
         if (first := made_by(x, "Transpose")) and (inner := permutation(first)) is not None:

@@ -1,0 +1,1 @@
+"""ONNX models inside torch: the autograd Function and the Module."""

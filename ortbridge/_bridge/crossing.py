@@ -1,0 +1,92 @@
+"""Torch tensors into a session and out of it, without copies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from onnx import TensorProto
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+from .._graph.ir import Graph, Value
+from .._graph.types import BOOL, UNDEFINED
+from .._runtime.native import CapsuleRunner, passes_bool_as_bytes
+from .._runtime.session import Session
+from .._runtime.target import Device, Target
+from .._runtime.tuning import tune
+
+TORCH_DTYPES: dict[int, torch.dtype] = {
+    TensorProto.BOOL: torch.bool,
+    TensorProto.INT8: torch.int8,
+    TensorProto.INT16: torch.int16,
+    TensorProto.INT32: torch.int32,
+    TensorProto.INT64: torch.int64,
+    TensorProto.UINT8: torch.uint8,
+    TensorProto.UINT16: torch.uint16,
+    TensorProto.UINT32: torch.uint32,
+    TensorProto.UINT64: torch.uint64,
+    TensorProto.BFLOAT16: torch.bfloat16,
+    TensorProto.FLOAT16: torch.float16,
+    TensorProto.FLOAT: torch.float32,
+    TensorProto.DOUBLE: torch.float64,
+}
+
+# Skips the protocol checks of the public function; we only ever pass capsules.
+_from_capsule = getattr(torch._C, "_from_dlpack", from_dlpack)
+
+
+def can_cross(value: Value) -> bool:
+    return value.is_tensor and (value.dtype in TORCH_DTYPES or value.dtype == UNDEFINED)
+
+
+def to_torch(array: np.ndarray) -> torch.Tensor:
+    """A copy that torch owns."""
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.tensor(array.view(np.int16)).view(torch.bfloat16)
+    return torch.tensor(array)
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """A view where the tensor is on the CPU."""
+    tensor = tensor.detach().cpu().resolve_neg()
+    return (
+        tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+    )
+
+
+class Runner:
+    """A graph, tuned and loaded, as a function of torch tensors on one device."""
+
+    def __init__(self, graph: Graph, target: Target, device: torch.device) -> None:
+        bools_in, bools_out = (
+            [position for position, value in enumerate(values) if value.dtype == BOOL and passes_bool_as_bytes()]
+            for values in (graph.inputs, graph.outputs)
+        )
+        self._bools_in, self._bools_out = bools_in, bools_out
+        self._stream_of = device if device.type == "cuda" else None
+        session = Session(tune(graph, target), target)
+        self._runner = CapsuleRunner(session, Device.parse(device), _from_capsule, bools_in)
+
+    def bind(self, tensors: Sequence[torch.Tensor]) -> Any:
+        if self._bools_in:
+            tensors = list(tensors)
+            for position in self._bools_in:
+                if tensors[position].dtype != torch.bool:
+                    raise TypeError("not a bool tensor")
+                tensors[position] = tensors[position].view(torch.uint8)
+        # The runtime knows neither strides nor torch's lazy negation.
+        return self._runner.bind(
+            [to_dlpack(t if t.is_contiguous() and not t.is_neg() else t.resolve_neg().contiguous()) for t in tensors]
+        )
+
+    def run(self, feeds: Any) -> list[torch.Tensor]:
+        if self._stream_of is not None:
+            # The runtime works on a stream of its own, and waits for that before it returns.
+            torch.cuda.current_stream(self._stream_of).synchronize()
+        results = self._runner.run(feeds)
+        for position in self._bools_out:
+            results[position] = results[position].view(torch.bool)
+        return results

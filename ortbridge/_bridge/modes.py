@@ -1,0 +1,99 @@
+"""BatchNormalization and Dropout under `.train()` and `.eval()`."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from .._graph.builder import like, literal, op
+from .._graph.expansions.standard import normalise_batch
+from .._graph.ir import Value, context
+from .._graph.tensors import arange, cast, cast_like, keep_where, reshape_like
+from .._graph.types import DOUBLE, INT64
+from ..errors import UnsupportedOperatorError
+
+_PRIME = 2**31 - 1
+KEYS_PER_MASK = 4
+
+
+class Mode(NamedTuple):
+    """What each kind of node does: "file" (as its attributes say), "train" or "eval"."""
+
+    batch_norm: str = "file"
+    dropout: str = "file"
+
+
+def draw_keys(masks: int, device: torch.device) -> torch.Tensor:
+    return torch.randint(_PRIME, (masks, KEYS_PER_MASK), device=device)
+
+
+def _uniform_integers(keys: Value, x: Value) -> Value:
+    """A number below the prime for each element of `x`: a cubic with random coefficients, at its position.
+
+    Any four of them are independent. The runtime's own generator is not used, since torch cannot seed it
+    and its first draws repeat; nor are masks fed whole, since their shapes are known only inside the graph.
+    """
+    positions = arange(op.Size(x))
+    result = op.Gather(keys, 0)
+    for degree in range(1, KEYS_PER_MASK):
+        result = (result * positions + op.Gather(keys, degree)) % _PRIME
+    return reshape_like(result, x)
+
+
+class ModeSwitch:
+    """Replaces those nodes during one trace, and records what the caller must then feed and update."""
+
+    def __init__(self, mode: Mode, keys: Value) -> None:
+        self._mode, self._keys = mode, keys
+        self.masks = 0
+        self.updates: list[tuple[Value, Value, float]] = []  # running statistic, the batch's, momentum
+
+    def __call__(self, op_type: str, inputs: list[Any], attrs: dict[str, Any], is_nested: bool) -> list[Value] | None:
+        if op_type == "Dropout":
+            return self._dropout(is_nested, *inputs)
+        if op_type == "BatchNormalization":
+            return self._batch_norm(is_nested, attrs, *inputs)
+        return None
+
+    def _dropout(
+        self, is_nested: bool, x: Value, ratio: Any = None, training: Value | None = None
+    ) -> list[Value] | None:
+        is_switched = training is not None and training.data is None  # by an input, which decides
+        in_file = training is not None and (is_switched or bool(training.data))
+        if not is_switched and not {"file": in_file, "train": True, "eval": False}[self._mode.dropout]:
+            return list(op.Dropout(x, outputs=2)) if in_file else None
+        if is_nested:
+            return None if in_file else _refuse_nested("dropout")
+        rate = cast(ratio, DOUBLE) if isinstance(ratio, Value) else literal(0.5 if ratio is None else ratio, DOUBLE)
+        if is_switched:
+            rate = keep_where(training, rate)
+        mask = _uniform_integers(op.Gather(self._keys, self.masks), x) >= cast(rate * _PRIME, INT64)
+        self.masks += 1
+        gain = cast_like(1 / op.Max(1 - rate, like(1 / _PRIME, rate)), x)
+        return [keep_where(mask, x * gain), mask]
+
+    def _batch_norm(self, is_nested: bool, attrs: dict[str, Any], x: Value, *rest: Value) -> list[Value] | None:
+        scale, bias, mean, var = rest
+        in_file, epsilon = bool(attrs.get("training_mode")), attrs.get("epsilon", 1e-5)
+        if not {"file": in_file, "train": True, "eval": False}[self._mode.batch_norm]:
+            return [op.BatchNormalization(x, *rest, epsilon=epsilon), mean, var, mean, var] if in_file else None
+        if is_nested:
+            return _refuse_nested("batch_norm")
+        y, batch_mean, batch_var = normalise_batch(x, scale, bias, epsilon)
+        samples = cast_like(op.Size(x) // op.Max(op.Size(scale), 1), batch_var)
+        momentum = attrs.get("momentum", 0.9)
+        # Like torch, and unlike ONNX's own outputs below, the buffer gets the unbiased variance.
+        unbiased = batch_var * (samples / op.Max(samples - 1, 1))
+        self.updates += [(mean, cast_like(batch_mean, mean), momentum), (var, cast_like(unbiased, var), momentum)]
+        pairs = ((mean, batch_mean), (var, batch_var))
+        running = [old * momentum + cast_like(new, old) * (1 - momentum) for old, new in pairs]
+        return [y, *running, batch_mean, 1 / op.Sqrt(batch_var + epsilon)]
+
+
+def _refuse_nested(option: str) -> None:
+    origin = context().origin
+    raise UnsupportedOperatorError(
+        f"node {origin and origin.node!r} is inside an If, Loop or Scan, where {option} cannot be put in training "
+        "mode; use the module under .eval()"
+    )

@@ -1,0 +1,46 @@
+"""A function loaded for one set of input types and wanted gradients. It holds no state of any call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from .._autodiff.cut import Differentiator, cut, join, without_seeds
+from .._graph.ir import Graph
+from .._runtime.target import Target
+from .._runtime.tuning import tune_for_gradient, tune_joint
+from .crossing import Runner, can_cross
+
+
+class Plan:
+    """`forward` returns the outputs, then the other values that the backward pass needs.
+
+    A call keeps its inputs, then the results at `kept`; `reads` picks the backward pass's inputs from those.
+    """
+
+    def __init__(
+        self, graph: Graph, wanted: Sequence[int], target: Target, device: torch.device, differentiate: Differentiator
+    ) -> None:
+        self._target, self._device = target, device
+        self.output_count = len(graph.outputs)
+        joint = join(tune_for_gradient(graph, target), wanted, range(self.output_count), differentiate)
+        self.seeded, self.reached = joint.seeded, joint.reached
+        halves = cut(joint._replace(graph=tune_joint(joint.graph, target)), can_cross)
+        count = joint.input_count
+        self.kept = [position - count for position in halves.reads if position >= count]
+        self.reads = [position for position in halves.reads if position < count]
+        self.reads += range(count, count + len(self.kept))
+        self.forward = Runner(halves.forward, target, device)
+        self._backward_graph = halves.backward
+        self._backward: dict[tuple[int, ...], tuple[Runner | None, list[int]]] = {}
+        if self.reached:
+            self._backward[()] = Runner(halves.backward, target, device), self.reached
+
+    def backward(self, absent: tuple[int, ...]) -> tuple[Runner | None, list[int]]:
+        """The backward pass without the gradients at these positions of `seeded`, and the inputs it reaches."""
+        if absent not in self._backward:
+            graph, kept = without_seeds(self._backward_graph, len(self.seeded), absent)
+            runner = Runner(graph, self._target, self._device) if kept else None
+            self._backward[absent] = runner, [self.reached[position] for position in kept]
+        return self._backward[absent]

@@ -1,0 +1,76 @@
+"""Running a session on another library's tensors without copies. The only use of `onnxruntime.capi`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+from .failures import run_failure
+from .installation import ort
+from .session import Session
+from .target import Device
+
+try:
+    from onnxruntime.capi import _pybind_state as bindings
+except ImportError:
+    bindings = None
+
+_Vector: Any = getattr(bindings, "OrtValueVector", None)
+
+
+@cache
+def passes_bool_as_bytes() -> bool:
+    """Whether the runtime predates DLPack's bool type, and takes and gives uint8 in its place."""
+    return _Vector is not None and "is_bool_tensor" in (_Vector.push_back.__doc__ or "")
+
+
+class CapsuleRunner:
+    """Feeds DLPack capsules, which keep their tensors alive, and wraps the results with `to_tensor`.
+
+    Safe to call from several threads.
+    """
+
+    def __init__(self, session: Session, device: Device, to_tensor: Callable[[Any], Any], bools: Sequence[int]) -> None:
+        self.session = session
+        self._device = device
+        self._to_tensor = to_tensor
+        self._flagged = frozenset(bools) if passes_bool_as_bytes() else frozenset()
+        if _Vector is not None:
+            self._devices = [ort.OrtDevice.make(device.kind, device.number)._get_c_device()] * len(session.output_names)
+
+    def bind(self, capsules: Sequence[Any]) -> Any:
+        if _Vector is None:
+            return [ort.OrtValue.from_dlpack(capsule) for capsule in capsules]
+        feeds = _Vector()
+        push = feeds.push_back
+        if self._flagged:
+            for position, capsule in enumerate(capsules):
+                push(capsule, position in self._flagged)
+        else:
+            for capsule in capsules:
+                push(capsule)
+        return feeds
+
+    def run(self, feeds: Any) -> list[Any]:
+        session = self.session
+        runner = session.current()
+        try:
+            if _Vector is None:
+                return self._run_through_public_api(runner, feeds)
+            results = _Vector()
+            runner.run_with_ortvaluevector(
+                session.run_options, session.input_names, feeds, session.output_names, results, self._devices
+            )
+        except Exception as error:
+            raise run_failure(error, session.origins) from error
+        return results.to_dlpacks(self._to_tensor)
+
+    def _run_through_public_api(self, runner: Any, feeds: Sequence[Any]) -> list[Any]:
+        binding = runner.io_binding()
+        for name, value in zip(self.session.input_names, feeds, strict=True):
+            binding.bind_ortvalue_input(name, value)
+        for name in self.session.output_names:
+            binding.bind_output(name, *self._device)
+        runner.run_with_iobinding(binding, self.session.run_options)
+        return [self._to_tensor(value.__dlpack__()) for value in binding.get_outputs()]
