@@ -14,7 +14,7 @@ import traceback
 from importlib import metadata
 from pathlib import Path
 
-from .contenders import MAKERS
+from .contenders import maker
 
 _LIBRARIES = (
     *("ortbridge", "onnx", "onnxruntime", "onnxruntime-gpu", "onnxruntime-training-cpu"),
@@ -42,6 +42,8 @@ class Worker:
             cwd=Path(__file__).parent.parent,
             env=os.environ | limits | {"TORCHINDUCTOR_CACHE_DIR": str(cache)},
         )
+        if hasattr(os, "sched_setaffinity"):  # JAX has no other limit on its threads
+            os.sched_setaffinity(self._process.pid, sorted(os.sched_getaffinity(0))[-threads:])
 
     def send(self, method, *arguments):
         pickle.dump((method, arguments), self._process.stdin)
@@ -68,9 +70,8 @@ class Worker:
 class Bench:
     def load(self, name, workload):
         """Import what the contender needs, which is neither timed nor counted as its memory."""
-        module, function = MAKERS[name][workload.kind].split(":")
-        self._make = getattr(importlib.import_module(f"benchmarks.contenders.{module}"), function)
-        for library in workload.torch_imports if module == "pytorch" else ():
+        self._make = maker(name, workload.kind)
+        for library in workload.torch_imports if name.startswith("torch") else ():
             importlib.import_module(library)
         self._after_imports = _peak_memory()
         versions = {}

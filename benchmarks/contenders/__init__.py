@@ -1,5 +1,6 @@
 """Who is timed. Each entry is `make(workload, case, settings) -> Contender`, imported only in its own process."""
 
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -30,3 +31,8 @@ class Contender(NamedTuple):
     result: Callable  # that outcome as `agreement` compares it; not timed
     wait: Callable = lambda: None  # until the device has finished
     warm_up: Callable = lambda: None
+
+
+def maker(name, kind):
+    module, function = MAKERS[name][kind].split(":")
+    return getattr(importlib.import_module(f".{module}", __name__), function)

@@ -1,10 +1,14 @@
-"""onnxruntime-training alone: its gradient builder and the TrainingAgent under ORTModule, with no torch around."""
+"""onnxruntime-training alone, with no torch around it."""
 
-import numpy as np
+import contextlib
+import logging
+import os
+import tempfile
+
 import onnx
 import onnxruntime as ort
-from onnx import helper, numpy_helper
 from onnxruntime.capi import _pybind_state as capi
+from onnxruntime.training import api, artifacts, onnxblock
 
 from ortbridge import trainable_weights
 
@@ -13,11 +17,10 @@ from . import Contender
 
 
 class Agent:
-    """Reads `inputs` and `weights` in place at each forward pass."""
+    """The gradient builder and the TrainingAgent that ORTModule runs on. It reads the arrays in place."""
 
     def __init__(self, path, inputs, weights, settings, input_gradients=()):
-        if settings.device != "cpu":
-            raise NotImplementedError("this peer is the CPU build")
+        _require_cpu(settings)
         ort.set_default_logger_severity(3)
         model = onnx.load(path)
         del model.graph.value_info[:]
@@ -74,3 +77,47 @@ def passes(workload, case, settings):
         return pass_result(output, [(values[n], gradients[i].numpy()) for i, n in enumerate(agent.differentiated)])
 
     return Contender(call, result, warm_up=call)
+
+
+def fit(workload, case, settings):
+    """Through its own training API: generated artifacts, a Module and an Optimizer."""
+    _require_cpu(settings)
+    logging.disable(logging.WARNING)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # generate_artifacts logs every pass, whatever the severity
+    # Its loss is not halved, which Adam does not notice and SGD answers with half the rate.
+    rule, rate = {
+        "sgd": (artifacts.OptimType.SGD, workload.rate / 2),
+        "adam": (onnxblock.optim.AdamW(eps=2e-8), workload.rate),
+    }[workload.solver]
+    starts = range(0, workload.rows, workload.batch)
+    batches = [(case.X[i : i + workload.batch], case.y[i : i + workload.batch, None]) for i in starts]
+
+    def call():
+        with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
+            model = onnx.load(case.model)
+            artifacts.generate_artifacts(model, list(case.start), loss=artifacts.LossType.MSELoss, optimizer=rule)
+            update = onnx.load("optimizer_model.onnx")
+            update.ir_version = model.ir_version  # stamped by an onnx that is newer than this runtime
+            onnx.save(update, "optimizer_model.onnx")
+            state = api.CheckpointState.load_checkpoint("checkpoint")
+            options = ort.SessionOptions()
+            options.intra_op_num_threads = settings.threads
+            module = api.Module("training_model.onnx", state, session_options=options)
+            optimiser = api.Optimizer("optimizer_model.onnx", module)
+        optimiser.set_learning_rate(rate)
+        curve = []
+        for _ in range(workload.epochs):
+            total = 0.0
+            for batch in batches:
+                total += float(module(*batch))
+                optimiser.step()
+                module.lazy_reset_grad()
+            curve.append(total / len(batches) / 2)
+        return curve, [state.parameters[name].data for name in case.start]
+
+    return Contender(call, lambda outcome: fit_result(*outcome))
+
+
+def _require_cpu(settings):
+    if settings.device != "cpu":
+        raise ValueError("this peer is the CPU build of onnxruntime-training")
