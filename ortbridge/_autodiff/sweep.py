@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from onnx import TensorProto
@@ -66,6 +66,16 @@ def carries_gradient(value: Value) -> bool:
     return value.is_float or value.dtype == UNDEFINED
 
 
+def active_outputs(node: Node, active: Container[Value]) -> list[Value]:
+    """The outputs of a node that a gradient may reach the `active` values from."""
+    inputs = [value for value in node.inputs if value in active]
+    if not inputs:
+        return []
+    quantised = (node.domain, node.op_type) in QUANTISERS or not all(map(carries_gradient, inputs))
+    quantised = quantised or any(map(_quantises, node.subgraphs))
+    return [v for v in node.outputs if carries_gradient(v) or (quantised and v.dtype not in _DISCRETE)]
+
+
 class _Sweep:
     def __init__(self, of: Sequence[Value], wrt: Sequence[Value], also: Sequence[Value]) -> None:
         self._of, self._wrt = of, wrt
@@ -88,7 +98,7 @@ class _Sweep:
         if any(value in self._replaced for value in node.inputs):
             node = node.copy([self.current(value) for value in node.inputs])
             self._replaced.update(zip(original.outputs, node.outputs, strict=True))
-        if not is_needed or not (outputs := self._active_outputs(node)):
+        if not is_needed or not (outputs := active_outputs(node, self._active)):
             return
         start = next_serial()
         lowered = self._lower(node)
@@ -99,14 +109,6 @@ class _Sweep:
         for inner in ordered_nodes(lowered, after=start):
             self._visit(inner, True)
         self._replaced.update(zip(original.outputs, map(self.current, lowered), strict=True))
-
-    def _active_outputs(self, node: Node) -> list[Value]:
-        inputs = [value for value in node.inputs if value in self._active]
-        if not inputs:
-            return []
-        quantised = (node.domain, node.op_type) in QUANTISERS or not all(map(carries_gradient, inputs))
-        quantised = quantised or any(map(_quantises, node.subgraphs))
-        return [v for v in node.outputs if carries_gradient(v) or (quantised and v.dtype not in _DISCRETE)]
 
     def _lower(self, node: Node) -> list[Value] | None:
         key = (node.domain, node.op_type)

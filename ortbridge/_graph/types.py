@@ -25,15 +25,17 @@ class Type(NamedTuple):
     """An ONNX element type, and a shape unless the rank is unknown.
 
     `containers` lists what wraps the tensor, outermost first: "sequence", "optional", or "map:<key type>".
-    A wrapped tensor has no shape, since each element may have its own.
+    A wrapped tensor has no shape, since each element may have its own; `element` holds the rank and
+    the static sizes that all share, with None for the other sizes.
     """
 
     dtype: int
     shape: Shape | None = None
     containers: tuple[str, ...] = ()
+    element: tuple[int | None, ...] | None = None
 
     def with_shape(self, shape: Shape | None) -> Type:
-        return Type(self.dtype, None if self.containers else shape, self.containers)
+        return self if self.containers else Type(self.dtype, shape)
 
 
 def numpy_dtype(dtype: int) -> np.dtype[Any]:
@@ -59,7 +61,9 @@ def type_from_proto(proto: TypeProto, *, trust_symbols: bool = False) -> Type:
             proto = getattr(proto, kind).elem_type
     tensor = proto.tensor_type
     if containers or not tensor.HasField("shape"):
-        return Type(tensor.elem_type, None, tuple(containers))
+        # The runtime does not check the declared sizes of a wrapped tensor.
+        element = (None,) * len(tensor.shape.dim) if tensor.shape.dim else None
+        return Type(tensor.elem_type, None, tuple(containers), element)
     shape = tuple(
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
