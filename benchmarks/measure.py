@@ -74,11 +74,12 @@ class Race:
             each(lambda worker, own: own["times"].append(worker.ask("round", method.round_seconds)), order)
         each(lambda worker, own: own.update(worker.ask("memory")))
         each(lambda worker, own: own.update(result=worker.ask("result")))
-        _compare(figures, workload)
+        judge(figures, workload)
         return {"workload": workload.name, "kind": workload.kind, "definition": asdict(workload), "contenders": figures}
 
 
-def _compare(figures, workload):
+def judge(figures, workload):
+    """Take the results out of `figures`, and the times of each peer whose result is not ours."""
     results = {name: own.pop("result") for name, own in figures.items() if "result" in own}
     for name, result in results.items():
         if workload.kind == "fit":

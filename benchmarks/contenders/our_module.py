@@ -7,8 +7,8 @@ from ortbridge.profiling import add_hook
 
 from .autograd import forward_and_backward
 
-# The bridge builds a second graph for a shape that keeps coming; this many calls with no build mean it has.
-_CALLS_WITHOUT_BUILD = 6
+# The bridge may build anew for a shape that keeps coming; after this many calls with no build it has settled.
+_CALLS_WITHOUT_BUILD = 4
 
 
 def passes(workload, case, settings):
