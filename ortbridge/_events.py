@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
+from .errors import InputError
+
 
 @dataclass(frozen=True, slots=True)
 class Event:
@@ -35,6 +37,10 @@ class Event:
 # Hot paths test this list before they call `phase`, so that no hook means no cost.
 hooks: list[Callable[[Event], object]] = []
 
+# While there is a hook, each of these is called as a phase begins. What it returns is called as the phase
+# ends, with None if the phase failed.
+watchers: list[Callable[[], Callable[[Event | None], None]]] = []
+
 
 class HookHandle:
     """Keeps a hook installed until `remove` is called."""
@@ -52,6 +58,8 @@ class HookHandle:
 
 def add_hook(fn: Callable[[Event], object]) -> HookHandle:
     """Call `fn(event)` after each phase of each call, until the returned handle's `remove()`."""
+    if not callable(fn):
+        raise InputError(f"a hook is a function that takes an event, not {type(fn).__name__}")
     return HookHandle(fn)
 
 
@@ -65,8 +73,14 @@ def phase(name: str, source: str, step: int = 0, count: int = 1) -> AbstractCont
 
 @contextmanager
 def _observed(name: str, source: str, step: int, count: int) -> Iterator[None]:
+    endings = [begin() for begin in tuple(watchers)]
+    event = None
     start = time.perf_counter()
-    yield
-    event = Event(name, start, time.perf_counter() - start, step, count, source, threading.get_native_id())
+    try:
+        yield
+        event = Event(name, start, time.perf_counter() - start, step, count, source, threading.get_native_id())
+    finally:
+        for end in reversed(endings):
+            end(event)
     for hook in tuple(hooks):
         hook(event)
