@@ -36,9 +36,15 @@ def gradient_model(model: Model, wrt: _Names = None, of: _Names = None) -> Model
     """
     source = Source.load(model)
     wrt_names, of_names = _resolve(source, wrt), None if of is None else _as_list(of)
-    given = placeholders(source, [name for name in wrt_names if name in source.stored])
+    # Folded into other constants, a weight would get only part of its gradient from the next application.
+    given = placeholders(
+        source, [name for name in (*wrt_names, *select_weights(source, None)) if name in source.stored]
+    )
     inner = [name for name in wrt_names if name not in given]
     tensors = trace(source, given, exposed=inner)
+    for name in source.stored.keys() & tensors.keys():
+        if tensors[name].data is not None and tensors[name].is_float:
+            tensors[name].name = None  # for the same reason, what may be folded cannot be asked for later
     if of_names is None:
         of_names = [name for name in source.output_names if _is_differentiable(look_up(tensors, name))]
     if not wrt_names or not of_names:
@@ -60,7 +66,7 @@ def gradient_model(model: Model, wrt: _Names = None, of: _Names = None) -> Model
         stored={value: source.value(name) for name, value in given.items() if name not in source.inputs},
         name=f"{source.proto.graph.name}_grad",
     ).model
-    _restore_signature(result, source, dict(zip(gradient_names, wrt_names, strict=True)))
+    _restore_signature(result, source, dict(zip(gradient_names + seed_names, wrt_names + of_names, strict=True)))
     result.metadata_props.extend(source.proto.metadata_props)
     return result
 
@@ -101,6 +107,8 @@ def _restore_signature(result: ModelProto, source: Source, gradients: dict[str, 
         else:
             for dim in item.type.tensor_type.shape.dim:
                 dim.ClearField("dim_param")
+            if not item.type.tensor_type.HasField("shape") and gradients[item.name] in declared:
+                _name_dimensions(item, declared[gradients[item.name]])
     for item in result.graph.output:
         original = declared.get(gradients.get(item.name, item.name))
         if original is not None:
