@@ -90,8 +90,23 @@ def gelu(g: Value, y: Value, x: Value, *, approximate: str) -> Value:
     return g * ((op.Erf(x * math.sqrt(0.5)) + 1 + x * density) * 0.5)
 
 
+def _is_blanked(g: Value) -> bool:
+    """Whether a gradient comes from `Where(condition, something, y)`, which overwrites parts of `y`."""
+    pending = [g]
+    for _ in range(6):  # past the few casts and sums that may lie between
+        nodes = [value.node for value in pending if value.node is not None]
+        if any(node.kind == "Where" and node.inputs[1].data is not None for node in nodes):
+            return True
+        passing = [node for node in nodes if node.kind in ("Add", "Cast", "Identity", "Reshape", "ReduceSum")]
+        pending = [value for node in passing for value in node.operands]
+    return False
+
+
 @gradient("Softmax")
 def softmax(g: Value, y: Value, x: Value, *, axis: int) -> Value:
+    if _is_blanked(g):
+        # Attention blanks the NaN of a row that is wholly masked. That row must not poison the gradient.
+        y = op.Where(op.IsNaN(y), 0, y)
     return y * (g - reduce_sum(g * y, [axis], keepdims=True))
 
 

@@ -160,7 +160,9 @@ def mean_variance_normalization(x: Value, *, axes: list[int], epsilon: float = 1
     wide = widen(x)
     axes = axes or list(range(x.rank))
     centred = wide - reduce_mean(wide, axes, keepdims=True)
-    return cast_like(centred / (op.Sqrt(reduce_mean(centred * centred, axes, keepdims=True)) + epsilon), x)
+    variance = reduce_mean(centred * centred, axes, keepdims=True)
+    is_flat = op.Equal(variance, 0)  # where the root's slope is infinite
+    return cast_like(centred / (op.Where(is_flat, 0, op.Sqrt(op.Where(is_flat, 1, variance))) + epsilon), x)
 
 
 def _channel_window_sum(x: Value, before: int, after: int) -> Value:

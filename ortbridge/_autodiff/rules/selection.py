@@ -19,7 +19,7 @@ QUANTISERS.add(("", "BitCast"))
 
 
 @gradient("BitCast")
-def bit_cast(g: Value, y: Value, x: Value, *, to: int) -> Value:
+def bit_cast(g: Value, y: Value, x: Value, *sources: Value, to: int) -> Value:
     if to != x.dtype:
         raise NotDifferentiableError("it reads the bits of a number as another type")
     return g

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..attributes import schema_of
 from ..builder import op
 from ..dims import Shape, fresh_dim, product
 from ..inference import output_types
-from ..ir import Value
+from ..ir import Graph, Node, Value, ordered_nodes, placeholder
 from ..tensors import along, cast_like, reduce_mean, reshape, widen
-from ..types import DOUBLE, UNDEFINED, Type
+from ..types import DOUBLE, FLOATS, UNDEFINED, Type
 from .registry import expansion
 
 
 @expansion("CastLike")
 def cast_to_peer(x: Value, peer: Value, **attrs: object) -> Value | None:
     return None if peer.dtype == UNDEFINED else op.Cast(x, to=peer.dtype, **attrs)
+
+
+@expansion("BitCast")
+def float_from_bits(bits: Value, *, to: int) -> Sequence[Value] | None:
+    """A float made from another float's bits gets that float as an extra input, to show that it depends on it."""
+    if to not in FLOATS or bits.is_float:
+        return None
+    sources = [n.inputs[0] for n in ordered_nodes([bits]) if n.kind == "BitCast" and n.inputs[0].is_float]
+    parameters = [placeholder(value.type) for value in (bits, *sources)]
+    result = op.BitCast(parameters[0], to=to)
+    return Node("BitCast", [bits, *sources], {"to": to}, [result.type], body=Graph(parameters, [result])).outputs
 
 
 def normalise_batch(x: Value, scale: Value, bias: Value, epsilon: float) -> tuple[Value, Value, Value]:
