@@ -8,14 +8,18 @@ from ..._graph.ir import Graph
 from ..._graph.rewriting import rewrite
 from ..target import Target
 from .algebra import simplify
+from .convolutions import block_convolutions, fold_batch_norms, fuse_into_convolutions, pool_before_relu
 from .duplicates import merge_duplicates
-from .products import fuse_products
+from .embeddings import sum_rows_sparsely
+from .patterns import recognise_patterns
+from .products import fuse_batched_products, fuse_products
+from .siblings import stack_like_terms
 
 Pass = Callable[[Graph, Target], Graph]
 
-BEFORE_GRADIENT: list[Pass] = [simplify, merge_duplicates]
-BEFORE_CUT: list[Pass] = [simplify, merge_duplicates]
-BEFORE_RUNNING: list[Pass] = [simplify, merge_duplicates, fuse_products]
+BEFORE_GRADIENT: list[Pass] = [simplify, merge_duplicates, recognise_patterns, stack_like_terms, fuse_products, fold_batch_norms, pool_before_relu]
+BEFORE_CUT: list[Pass] = [simplify, merge_duplicates, block_convolutions]
+BEFORE_RUNNING: list[Pass] = [simplify, merge_duplicates, block_convolutions, fuse_into_convolutions, sum_rows_sparsely, fuse_products, fuse_batched_products, simplify, merge_duplicates]
 
 
 def tune_for_gradient(graph: Graph, target: Target) -> Graph:
