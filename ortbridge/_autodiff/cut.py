@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from .._graph.dims import is_static
 from .._graph.ir import Graph, Node, Origin, Value, building, ordered_nodes, placeholder
 from .._graph.rewriting import extract, replay
 from .._graph.tensors import same_shape
@@ -102,8 +101,7 @@ def cut(joint: Joint, can_save: Callable[[Value], bool]) -> Cut:
 
 def _is_redone(value: Value) -> bool:
     """A view is free to make again, where saving it would take a copy."""
-    node = value.node
-    return node is not None and node.kind in _VIEWS and (node.kind != "Reshape" or is_static(value.type.shape))
+    return value.node is not None and value.node.kind in _VIEWS
 
 
 def without_seeds(backward: Graph, seed_count: int, absent: Collection[int]) -> tuple[Graph, list[int]]:

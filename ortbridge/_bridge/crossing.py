@@ -78,9 +78,12 @@ class Runner:
                     raise TypeError("not a bool tensor")
                 tensors[position] = tensors[position].view(torch.uint8)
         # The runtime knows neither strides nor torch's lazy negation.
-        return self._runner.bind(
-            [to_dlpack(t if t.is_contiguous() and not t.is_neg() else t.resolve_neg().contiguous()) for t in tensors]
-        )
+        tensors = [t if t.is_contiguous() and not t.is_neg() else t.resolve_neg().contiguous() for t in tensors]
+        try:
+            return self._runner.bind(list(map(to_dlpack, tensors)))
+        except RuntimeError:
+            # Older runtimes also mind the strides that torch ignores, those of axes of size 0 or 1.
+            return self._runner.bind([to_dlpack(t.new_empty(t.shape).copy_(t.detach())) for t in tensors])
 
     def run(self, feeds: Any) -> list[torch.Tensor]:
         if self._stream_of is not None:

@@ -25,7 +25,7 @@ class HotShapes:
     def __contains__(self, shapes: Hashable) -> bool:
         return shapes in self.first or shapes in self._later
 
-    def record(self, shapes: Hashable, *, is_free: bool = False) -> bool:
+    def record(self, shapes: Hashable, *, at_once: bool = False) -> bool:
         """Count a call. Returns whether another shape was dropped to make room."""
         if len(self.first) < _FIRST_SHAPES:
             self.first.add(shapes)
@@ -37,11 +37,11 @@ class HotShapes:
         if len(self._calls) >= _MOST_COUNTED:
             self._calls.clear()
         self._calls[shapes] += 1
-        if self._calls[shapes] < self._threshold and not is_free:
+        if self._calls[shapes] < self._threshold and not at_once:
             return False
         del self._calls[shapes]
         self._later[shapes] = None
-        if not is_free:
+        if not at_once:
             # Doubling keeps the number of builds logarithmic in the number of calls.
             self._threshold *= 2
         if len(self._later) <= _MOST_LATER_SHAPES:

@@ -82,10 +82,12 @@ class Program:
 
     def _choose(self, key: tuple[Any, ...]) -> Plan:
         shapes, wanted, device, *_ = key
-        if self._hot.record(shapes, is_free=self._needs_shapes):
+        # Sums over an empty axis are settled while building; older runtimes get them wrong.
+        must_be_static = self._needs_shapes or any(0 in shape for shape in shapes)
+        if self._hot.record(shapes, at_once=must_be_static):
             self._plans = {k: p for k, p in self._plans.items() if k[0] in self._hot or _is_generic(k[0])}
         # Activation checkpointing runs a call twice and needs the same saved tensors both times.
-        is_static = self._needs_shapes or shapes in self._hot.first
+        is_static = must_be_static or shapes in self._hot.first
         if not is_static and (shapes not in self._hot or _saved_tensors_are_intercepted()):
             key = (tuple(map(len, shapes)), *key[1:])
         if key not in self._plans:

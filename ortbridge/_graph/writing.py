@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import GraphProto, ModelProto, helper, numpy_helper
 
-from .attributes import node_proto
+from .attributes import node_proto, schema_of
+from .dims import is_static
 from .folding import LARGEST_FOLDED
 from .ir import Graph, Node, Origin, Value, building
 from .rewriting import behind_aliases
@@ -126,6 +127,10 @@ class _Writer:
         written.name = self._node_name(node.op_type, node.origin)
         proto.node.append(written)
         self.domains.add(node.domain)
+        if not node.domain and schema_of(node.op_type) is None:  # such kernels may read their shapes from here
+            for name, value in zip(outputs, node.outputs, strict=True):
+                if is_static(value.type.shape):
+                    proto.value_info.add(name=name, type=type_to_proto(value.type))
 
     def _subgraph(self, name: str, graph: Graph, captured: Sequence[str]) -> GraphProto:
         proto = GraphProto(name=name)

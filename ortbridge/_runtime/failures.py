@@ -21,7 +21,8 @@ def _explain(error: Exception, origins: Mapping[str, Origin]) -> tuple[str | Non
         if origin := origins.get(next(filter(None, match.groups()), "")):
             prefix = "" if origin.direction == "forward" else f"the {origin.direction} pass of "
             node = f"{prefix}node {origin.node!r} ({origin.op_type})"
-    return node, printable(_NOISE.sub("", text.rpartition("Status Message: ")[2]).strip())
+    cause = text.rpartition("Status Message: ")[2]
+    return node, printable(_NOISE.sub("", cause).strip() or cause.strip())
 
 
 def run_failure(error: Exception, origins: Mapping[str, Origin]) -> OrtBridgeError:

@@ -7,13 +7,15 @@ from typing import Any
 
 from onnx import ModelProto
 
+from .._graph.builder import emit
 from .._graph.dims import is_static
 from .._graph.ir import Node, Value, context, ordered_nodes, placeholder
-from .._graph.protos import printable
-from .._graph.rewriting import assume_shape, extract, replay
+from .._graph.protos import label, printable
+from .._graph.rewriting import assume_shape, extract, replay, rewrite
 from .._graph.source import Source
 from .._graph.tensors import zeros_like
-from .._graph.tracing import trace
+from .._graph.tracing import Intercept, trace
+from .._graph.types import type_from_proto
 from .._graph.writing import write
 from ..errors import InputError, ProviderError, UnsupportedOperatorError
 from .installation import conflict_note, reinstall_advice
@@ -40,13 +42,13 @@ def vjp(
     if not all(is_static(value.type.shape) for value in leaves):
         raise InputError('gradients="onnxruntime" needs the shapes of all inputs')
     names, results = [f"x:{i}" for i in range(len(leaves))], [f"y:{i}" for i in range(len(of))]
-    forward = write(extract(leaves, of), names, results).model
+    forward = write(rewrite(extract(leaves, of), _as_the_builder_expects), names, results).model
     joint, seed_names, gradient_names = _build(forward, names[: len(wrt)], [leaf.shape for leaf in leaves])
 
     seeds = {name: placeholder(of[index].type) for index, name in seed_names.items()}
     source = Source.load(joint)
     source.opsets.update(context().opsets)
-    tensors = trace(source, dict(zip(names, leaves, strict=True)) | seeds)
+    tensors = trace(source, dict(zip(names, leaves, strict=True)) | seeds, intercept=_pool_gradients(joint))
     outputs = [_typed_like(tensors[name], value) for name, value in zip(results, of, strict=True)]
     gradients = [tensors.get(gradient_names.get(name, "")) for name in names[: len(wrt)]]
     forward_values = {value for node in ordered_nodes(outputs) for value in node.outputs}
@@ -61,6 +63,31 @@ def vjp(
 
     restated = dict(zip(of, outputs, strict=True))
     return [restated.get(value, value) for value in (*of, *also)], pull_back
+
+
+def _as_the_builder_expects(node: Node) -> Sequence[Value] | None:
+    if node.kind == "LayerNormalization":
+        return emit(node.op_type, node.inputs, node.attrs, outputs=3)
+    if node.kind == "Gelu":
+        name = "FastGelu" if node.attrs.get("approximate") == "tanh" else "Gelu"
+        return emit(name, node.inputs, {}, domain="com.microsoft", types=[node.outputs[0].type])
+    return None
+
+
+def _pool_gradients(joint: ModelProto) -> Intercept:
+    """These kernels take their output shape from the graph, so the builder's declaration must survive."""
+    declared = {item.name: item.type for item in (*joint.graph.value_info, *joint.graph.output)}
+    types = {
+        label(node): type_from_proto(declared[node.output[0]])
+        for node in joint.graph.node
+        if node.op_type.endswith("PoolGrad")
+    }
+
+    def intercept(op_type: str, inputs: list[Any], attrs: dict[str, Any], is_nested: bool) -> Sequence[Value] | None:
+        origin = context().origin
+        return emit(op_type, inputs, attrs, types=[types[origin.node]]) if origin and origin.node in types else None
+
+    return intercept
 
 
 def _typed_like(value: Value, peer: Value) -> Value:
@@ -89,7 +116,7 @@ def _build(forward: ModelProto, wrt: list[str], shapes: list[Any]) -> tuple[Mode
     (pause,) = (node for node in joint.graph.node if node.op_type == "YieldOp")
     fixed = next((list(a.ints) for a in pause.attribute if a.name == "non_differentiable_outputs"), [])
     seeds = dict(zip((i for i in range(len(pause.input)) if i not in fixed), pause.output, strict=True))
-    for name in pause.output:
-        joint.graph.input.add(name=name)
+    for position, name in seeds.items():
+        joint.graph.input.add(name=name, type=forward.graph.output[position].type)
     joint.graph.node.remove(pause)
     return joint, seeds, dict(builder.get_graph_info().user_input_grad_names)

@@ -18,6 +18,7 @@ from .._graph.ir import LOWEST_WORKING_OPSET, Graph, building, placeholder
 from .._graph.types import FLOAT, Type
 from .._graph.writing import write
 from ..errors import ModelError, ProviderError
+from .empty import settle_empty_sums
 from .failures import load_failure, run_failure
 from .installation import conflict_note, ort
 from .target import CUDA_PROVIDER, Target
@@ -59,7 +60,7 @@ class Session:
         self.target = target
         self.input_names = [f"in:{index}" for index in range(len(graph.inputs))]
         self.output_names = [f"out:{index}" for index in range(len(graph.outputs))]
-        model, self.origins = write(graph, self.input_names, self.output_names)
+        model, self.origins = write(settle_empty_sums(graph), self.input_names, self.output_names)
         self.threads = threads_for(graph, target.threads)
         self.run_options = target.run_options or quiet_run_options()
         self._model = model.SerializeToString()
@@ -118,6 +119,17 @@ def quiet_run_options() -> Any:
     return options
 
 
+@cache
+def _share_one_arena() -> bool:
+    """With an arena each, the forward pass, the backward pass and every hot shape would hold their own peak."""
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    try:
+        ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
+    except Exception:
+        return False
+    return True
+
+
 def _default_options(threads: int) -> Any:
     options = ort.SessionOptions()
     # Our own passes fuse what is worth it. They keep each kernel traceable to the user's node.
@@ -125,6 +137,10 @@ def _default_options(threads: int) -> Any:
     options.log_severity_level = _ONLY_FATAL_MESSAGES
     # Left at its default, the runtime pins threads outside the process's affinity mask.
     options.intra_op_num_threads = threads
+    # Run nodes as they are listed. The default order holds on to gradients that it could have used up.
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    if _share_one_arena():
+        options.add_session_config_entry("session.use_env_allocators", "1")
     # The pattern cache grows with every new shape.
     options.enable_mem_pattern = False
     # Threads that go on spinning after a run take the cores from torch and from our other sessions.

@@ -6,11 +6,11 @@ import onnx
 import onnxruntime as ort
 import pytest
 import torch
-from ortbridge._events import add_hook
 from torch.testing import assert_close
 
 import ortbridge
 from ortbridge import InputError, ModelError, ProviderError, TorchOrtFactory, UnsupportedOperatorError
+from ortbridge._events import add_hook
 from ortbridge._runtime import native
 from tests.models import parse, randn, run
 

@@ -17,9 +17,27 @@ from .siblings import stack_like_terms
 
 Pass = Callable[[Graph, Target], Graph]
 
-BEFORE_GRADIENT: list[Pass] = [simplify, merge_duplicates, recognise_patterns, stack_like_terms, fuse_products, fold_batch_norms, pool_before_relu]
+BEFORE_GRADIENT: list[Pass] = [
+    simplify,
+    merge_duplicates,
+    recognise_patterns,
+    stack_like_terms,
+    fuse_products,
+    fold_batch_norms,
+    pool_before_relu,
+]
 BEFORE_CUT: list[Pass] = [simplify, merge_duplicates, block_convolutions]
-BEFORE_RUNNING: list[Pass] = [simplify, merge_duplicates, block_convolutions, fuse_into_convolutions, sum_rows_sparsely, fuse_products, fuse_batched_products, simplify, merge_duplicates]
+BEFORE_RUNNING: list[Pass] = [
+    simplify,
+    merge_duplicates,
+    block_convolutions,
+    fuse_into_convolutions,
+    sum_rows_sparsely,
+    fuse_products,
+    fuse_batched_products,
+    simplify,
+    merge_duplicates,
+]
 
 
 def tune_for_gradient(graph: Graph, target: Target) -> Graph:

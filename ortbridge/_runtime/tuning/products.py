@@ -5,23 +5,42 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..._graph.builder import op
+from ..._graph.builder import emit, op
 from ..._graph.ir import Graph, Node, Value, building
-from ..._graph.tensors import same_shape
-from ..._graph.types import DOUBLE
-from ..target import Target
+from ..._graph.rewriting import behind_aliases
+from ..._graph.tensors import reshape, same_shape, transpose
+from ..._graph.types import FLOAT
+from ..target import CPU_PROVIDER, CUDA_PROVIDER, Target
 from .algebra import permutation
 from .matching import fuse, made_by, scaled
 
 _IsPrivate = Callable[[Value], bool]
+_FLAGS = ("transA", "transB")
+_BATCHED = "com.microsoft.FusedMatMul"
 
 
 def fuse_products(graph: Graph, target: Target) -> Graph:
-    return fuse(graph, _fused)
+    """Products with a matrix become Gemm, which takes transposes, a factor and a term to add."""
+    return fuse(graph, _as_gemm)
 
 
-def _is_matrix(value: Value) -> bool:
-    return value.is_float and value.type.shape is not None and value.rank == 2
+def fuse_batched_products(graph: Graph, target: Target) -> Graph:
+    """Batched products become the runtime's FusedMatMul, which takes transposes and a factor."""
+    applies = set(target.providers) <= {CPU_PROVIDER, CUDA_PROVIDER}
+    return fuse(graph, _as_fused_matmul) if applies and any(n.kind == "MatMul" for n in graph.nodes()) else graph
+
+
+def _rank(value: Value) -> int:
+    return len(value.type.shape or ())
+
+
+def _rows(x: Value) -> Value:
+    if x.rank == 2:
+        return x
+    view = made_by(behind_aliases(x), "Reshape")
+    if view and _rank(view.inputs[0]) == 2 and view.inputs[0].shape[1] == x.shape[-1] != 0:
+        return view.inputs[0]
+    return op.Flatten(x, axis=x.rank - 1)
 
 
 def _gemm(node: Node, inputs: list[Any], **attrs: Any) -> Value:
@@ -29,31 +48,87 @@ def _gemm(node: Node, inputs: list[Any], **attrs: Any) -> Value:
         return op.Gemm(*inputs, **{**node.attrs, **attrs})
 
 
-def _fused(node: Node, is_private: _IsPrivate) -> Value | None:
+def _swapped(node: Node) -> dict[str, int]:
+    """The flags for the transpose of a product, whose operands change places."""
+    return {"transA": 1 - node.attrs.get("transB", 0), "transB": 1 - node.attrs.get("transA", 0)}
+
+
+def _as_gemm(node: Node, is_private: _IsPrivate) -> Value | None:
     y = node.outputs[0]
-    if not _is_matrix(y):
+    if not y.is_float or _rank(y) < 2:
         return None
-    if node.kind in ("MatMul", "Gemm") and all(map(_is_matrix, node.inputs[:2])):
-        inputs, attrs = list(node.inputs), {}
-        for position, flag in enumerate(("transA", "transB")):
+    if node.kind in ("MatMul", "Gemm") and _rank(node.inputs[0]) >= 2 and _rank(node.inputs[1]) == 2:
+        inputs, attrs = [_rows(node.inputs[0]), *node.inputs[1:]], {}
+        for position, flag in enumerate(_FLAGS):
             if (flip := made_by(inputs[position], "Transpose")) and permutation(flip) == [1, 0]:
                 inputs[position], attrs[flag] = flip.inputs[0], 1 - node.attrs.get(flag, 0)
-        return _gemm(node, inputs, **attrs)
+        if node.kind == "Gemm" and not attrs:
+            return None
+        product = _gemm(node, inputs, **attrs)
+        return (
+            product
+            if y.rank == 2
+            else reshape(product, [*node.inputs[0].dims()[:-1], inputs[1].dim(1 - attrs.get("transB", 0))])
+        )
 
-    def bare_product(value: Value) -> Node | None:
-        product = made_by(value, "Gemm")
-        return product if product and len(product.inputs) == 2 and is_private(value) else None
+    def bare_product(value: Value) -> tuple[Node, Callable[[Value], Value]] | None:
+        """The Gemm that only this value's reader needs, and how its rows were unfolded."""
+        if not is_private(value):
+            return None
+        view = made_by(behind_aliases(value), "Reshape") if _rank(value) > 2 else None
+        rows = view.inputs[0] if view else value
+        product = made_by(rows, "Gemm")
+        if product is None or len(product.inputs) != 2 or not is_private(rows) or rows.shape[1] != value.shape[-1]:
+            return None
+        return product, lambda new: view.copy([new, view.inputs[1]]).outputs[0] if view else new
 
-    if node.kind == "Transpose" and permutation(node) == [1, 0] and (product := bare_product(node.inputs[0])):
-        flags = {"transA": 1 - product.attrs.get("transB", 0), "transB": 1 - product.attrs.get("transA", 0)}
-        return _gemm(product, list(product.inputs[::-1]), **flags)
-    if (scaling := scaled(y)) and y.dtype != DOUBLE and (product := bare_product(scaling[0])):
-        return _gemm(product, list(product.inputs), alpha=product.attrs.get("alpha", 1.0) * scaling[1])
+    if node.kind == "Transpose" and permutation(node) == [1, 0] and (found := bare_product(node.inputs[0])):
+        return _gemm(found[0], list(found[0].inputs[::-1]), **_swapped(found[0]))
+    # The factor is a float32 attribute.
+    if y.dtype == FLOAT and (scaling := scaled(y)) and (found := bare_product(scaling[0])):
+        product, unfold = found
+        return unfold(_gemm(product, list(product.inputs), alpha=product.attrs.get("alpha", 1.0) * scaling[1]))
     if node.kind in ("Add", "Sub"):
+        signs = [1.0, -1.0 if node.kind == "Sub" else 1.0]
         for position in (1, 0):
             term, other = node.inputs[position], node.inputs[1 - position]
-            if (product := bare_product(term)) and same_shape(term, y):
-                signs = [1.0, -1.0 if node.kind == "Sub" else 1.0]
+            fits = y.rank == 2 or _rank(other) <= 1 or same_shape(other, y)
+            if fits and same_shape(term, y) and (found := bare_product(term)):
+                product, unfold = found
+                inputs = [*product.inputs, _rows(other) if other.rank > 2 else other]
                 alpha = product.attrs.get("alpha", 1.0) * signs[position]
-                return _gemm(product, [*product.inputs, other], alpha=alpha, beta=signs[1 - position])
+                return unfold(_gemm(product, inputs, alpha=alpha, beta=signs[1 - position]))
+    return None
+
+
+def _fused_matmul(node: Node, inputs: list[Value], shape: Any, **attrs: Any) -> Value:
+    with building(origin=node.origin):
+        types = [node.outputs[0].type.with_shape(shape)]
+        return emit("FusedMatMul", inputs, {**node.attrs, **attrs}, domain="com.microsoft", types=types)[0]
+
+
+def _as_fused_matmul(node: Node, is_private: _IsPrivate) -> Value | None:
+    y = node.outputs[0]
+    if y.dtype != FLOAT or _rank(y) < 3:
+        return None
+    if node.kind == "MatMul" and min(map(_rank, node.inputs)) >= 2:
+        inputs, attrs = list(node.inputs), {"alpha": 1.0}
+        for position, flag in enumerate(_FLAGS):
+            operand = inputs[position]
+            if scaling := scaled(operand):
+                operand, attrs["alpha"] = scaling[0], attrs["alpha"] * scaling[1]
+            # Moving whole rows is much faster than moving the last axis.
+            if (flip := made_by(operand, "Transpose")) and (perm := permutation(flip)) and perm[-2] == len(perm) - 1:
+                operand, attrs[flag] = transpose(flip.inputs[0], [*perm[:-2], perm[-1], perm[-2]]), 1
+            inputs[position] = operand
+        return _fused_matmul(node, inputs, y.shape, **attrs)
+    if (scaling := scaled(y)) and is_private(scaling[0]) and (product := made_by(scaling[0], _BATCHED)):
+        return _fused_matmul(product, list(product.inputs), y.shape, alpha=product.attrs.get("alpha", 1.0) * scaling[1])
+    if node.kind == "Transpose" and (perm := permutation(node)) and perm[-1] == y.rank - 2:
+        x = node.inputs[0]
+        product = made_by(x, _BATCHED)
+        if product and is_private(x) and set(product.attrs) <= {"alpha", *_FLAGS}:
+            shape = (*x.shape[:-2], x.shape[-1], x.shape[-2])
+            flipped = _fused_matmul(product, list(product.inputs[::-1]), shape, **_swapped(product))
+            return transpose(flipped, [axis if axis < y.rank - 2 else 2 * y.rank - 3 - axis for axis in perm])
     return None

@@ -1,0 +1,123 @@
+"""Recognising LayerNormalization and Gelu where an exporter wrote them out.
+
+The forward pass then runs one kernel, and the gradient needs one saved tensor in place of several.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from ..._graph.builder import literal, op
+from ..._graph.ir import Graph, Node, Value
+from ..._graph.tensors import same_shape
+from ..._graph.types import FLOAT
+from ..target import Target
+from .matching import fuse, made_by, number, scaled
+
+_IsPrivate = Callable[[Value], bool]
+
+
+def recognise_patterns(graph: Graph, target: Target) -> Graph:
+    return fuse(graph, _recognised)
+
+
+def _recognised(node: Node, is_private: _IsPrivate) -> Value | None:
+    y = node.outputs[0]
+    if node.kind not in ("Add", "Mul", "Div") or y.dtype != FLOAT or y.type.shape is None:
+        return None
+    for recognise in (_normalisation, _affine_part, _gelu):
+        if (replacement := recognise(node, is_private)) is not None:
+            return replacement
+    return None
+
+
+def _either_way(value: Value, kind: str) -> Iterator[tuple[Value, Value]]:
+    if node := made_by(value, kind):
+        yield node.inputs[0], node.inputs[1]
+        yield node.inputs[1], node.inputs[0]
+
+
+def _is_close(value: float | None, expected: float) -> bool:
+    return value is not None and math.isclose(value, expected, rel_tol=3e-7)
+
+
+def _mean_of(value: Value) -> Value | None:
+    """`x`, if the value is its mean over the last axis."""
+    node = made_by(value, "ReduceMean")
+    if node is None or len(node.inputs) != 2 or not node.attrs.get("keepdims", 1):
+        return None
+    x, axis = node.inputs[0], number(node.inputs[1])
+    return x if x.type.shape and axis in (-1, x.rank - 1) else None
+
+
+def _normalisation(node: Node, is_private: _IsPrivate) -> Value | None:
+    """(x - mean) / sqrt(mean((x - mean)²) + epsilon)"""
+    centred, deviation = node.inputs
+    difference, root = made_by(centred, "Sub"), made_by(deviation, "Sqrt")
+    if node.kind != "Div" or difference is None or root is None:
+        return None
+    x = difference.inputs[0]
+    if _mean_of(difference.inputs[1]) is not x or not same_shape(x, node.outputs[0]):
+        return None
+    for variance, epsilon in _either_way(root.inputs[0], "Add"):
+        square = made_by(_mean_of(variance), "Mul")
+        if square and square.inputs == (centred, centred) and number(epsilon) and isinstance(x.shape[-1], int):
+            return op.LayerNormalization(x, literal(np.ones(x.shape[-1], np.float32)), epsilon=number(epsilon))
+    return None
+
+
+def _affine_part(node: Node, is_private: _IsPrivate) -> Value | None:
+    """The scale and the bias that follow a normalisation which has none."""
+    for normalised, row in _either_way(node.outputs[0], node.kind):
+        norm = made_by(normalised, "LayerNormalization")
+        if norm is None or len(norm.inputs) != 2 or len(norm.outputs) != 1 or not is_private(normalised):
+            continue
+        x, scale = norm.inputs
+        if not same_shape(row, scale) or not same_shape(x, node.outputs[0]):
+            continue
+        if node.kind == "Add":
+            return op.LayerNormalization(x, scale, row, **norm.attrs)
+        if node.kind == "Mul" and scale.data is not None and (scale.data == 1).all():
+            return op.LayerNormalization(x, row, **norm.attrs)
+    return None
+
+
+def _factors(value: Value, depth: int = 2) -> list[Value]:
+    node = made_by(value, "Mul")
+    return [factor for operand in node.inputs for factor in _factors(operand, depth - 1)] if node and depth else [value]
+
+
+def _gelu(node: Node, is_private: _IsPrivate) -> Value | None:
+    """0.5 x (1 + erf(x / √2)) or its approximation with tanh, the factors in any order."""
+    y = node.outputs[0]
+    for pair, third in _either_way(y, "Mul"):
+        for first, second in _either_way(pair, "Mul"):
+            for x, half, gate in ((first, second, third), (third, second, first), (first, third, second)):
+                if number(half) == 0.5 and same_shape(x, y) and (approximate := _gate_kind(gate, x)):
+                    return op.Gelu(x, approximate=approximate)
+    return None
+
+
+def _gate_kind(gate: Value, x: Value) -> str | None:
+    for curve, one in _either_way(gate, "Add"):
+        node = made_by(curve, "Erf", "Tanh")
+        if node is None or number(one) != 1 or (scaling := scaled(node.inputs[0])) is None:
+            continue
+        inner, factor = scaling
+        if node.kind == "Erf" and inner is x and _is_close(factor, math.sqrt(0.5)):
+            return "none"
+        if node.kind == "Tanh" and _is_close(factor, math.sqrt(2 / math.pi)) and _is_cubic(inner, x):
+            return "tanh"
+    return None
+
+
+def _is_cubic(value: Value, x: Value) -> bool:
+    """x + 0.044715 x³"""
+    for linear, term in _either_way(value, "Add"):
+        if linear is x and (scaling := scaled(term)) and _is_close(scaling[1], 0.044715):
+            power = made_by(scaling[0], "Pow")
+            return (power.inputs[0] is x and number(power.inputs[1]) == 3) if power else _factors(scaling[0]) == [x] * 3
+    return False

@@ -1,0 +1,144 @@
+"""Each pass against the untuned graph, forward and backward."""
+
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch.testing import assert_close
+
+from ortbridge import OnnxModule
+from ortbridge._runtime.workload import threads_for
+from tests.models import parse, randn
+
+
+def kernels(y):
+    """How often each operator occurs in the two sessions behind an output."""
+    plan = y.grad_fn.plan
+    models = [onnx.load_from_string(r._runner.session._model) for r in (plan.forward, plan.backward(())[0])]
+    return Counter(node.op_type for model in models for node in model.graph.node)
+
+
+@pytest.fixture
+def compare(monkeypatch):
+    """Runs three sets of inputs, so that the last takes the graph for any shape. Returns the first's kernels."""
+
+    def results(model, arrays, tuned):
+        monkeypatch.setenv("ORTBRIDGE_TUNING", str(int(tuned)))
+        module, found = OnnxModule(model), []
+        for inputs in arrays:
+            tensors = [torch.tensor(a, requires_grad=a.dtype.kind == "f") for a in inputs]
+            y = module(*tensors)
+            wanted = [t for t in (*tensors, *module.parameters()) if t.requires_grad]
+            found.append([y, *torch.autograd.grad(y, wanted, torch.tensor(randn(*y.shape, seed=7)))])
+        return found
+
+    def run(model, make_inputs):
+        arrays = [make_inputs(rows) for rows in (2, 1, 3)]
+        tuned, plain = results(model, arrays, True), results(model, arrays, False)
+        assert_close(tuned, plain, rtol=1e-4, atol=1e-4)
+        return kernels(tuned[0][0])
+
+    return run
+
+
+def layer(body, **weights):
+    constants = "float half = {0.5}, float one = {1}, float two = {2}, float three = {3}, float eps = {0.001}"
+    constants += ", float root2 = {1.4142135}, float c = {0.7978846}, float k = {0.044715}"
+    return parse(f"g (float[N, 3, 8] x) => (float[] y) <{constants}> {{ {body} }}", opset=14, **weights)
+
+
+def tokens(rows):
+    return [randn(rows, 3, 8)]
+
+
+NORM = """m = ReduceMean <axes = [{axis}]> (x)  d = Sub(x, m)  s = Pow(d, {power})  v = ReduceMean <axes = [{axis}]> (s)
+    e = Add(v, eps)  r = Sqrt(e)  n = Div(d, r)  t = Mul(n, w)  y = Add(t, b)"""
+
+
+@pytest.mark.parametrize(
+    ("axis", "power", "scale", "fused"),
+    [(-1, "two", (8,), 1), (2, "two", (3, 1), 1), (1, "two", (8,), 0), (-1, "four", (8,), 0)],
+)
+def test_layer_normalization(compare, axis, power, scale, fused):
+    model = layer(NORM.format(axis=axis, power=power), w=randn(*scale), b=randn(8, seed=1), four=np.float32(4))
+    assert compare(model, tokens)["LayerNormalization"] == fused
+
+
+ERF = "u = Div(x, {root})  e = Erf(u)  p = Add(e, one)"
+TANH = "q = Pow(x, {power})  r = Mul(q, k)  s = Add(x, r)  u = Mul(s, c)  e = Tanh(u)  p = Add(one, e)"
+
+
+@pytest.mark.parametrize(
+    "product", ["a = Mul(x, p)  y = Mul(a, half)", "a = Mul(half, x)  y = Mul(a, p)", "a = Mul(p, half)  y = Mul(x, a)"]
+)
+@pytest.mark.parametrize(
+    ("gate", "fused"),
+    [
+        (ERF.format(root="root2"), 1),
+        (ERF.format(root="two"), 0),
+        (TANH.format(power="three"), 1),
+        (TANH.format(power="two"), 0),
+    ],
+)
+def test_gelu(compare, product, gate, fused):
+    assert compare(layer(f"{gate}  {product}"), tokens)["Gelu"] == fused
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "p = MatMul(x, w)  y = Add(b, p)",
+        "p = MatMul(x, w)  q = Div(p, three)  y = Sub(x, q)",
+        "p = MatMul(x, w)  q = Sub(p, b)  y = Mul(q, p)",
+        "t = Transpose(w)  p = MatMul(x, t)  q = MatMul(x, w)  r = Add(p, q)  y = Add(r, rows)",
+    ],
+)
+def test_products_with_a_matrix(compare, body):
+    used = {
+        name: array for name, array in {"w": randn(8, 8), "b": randn(8), "rows": randn(3, 1)}.items() if name in body
+    }
+    found = compare(layer(body, **used), tokens)
+    assert found["Gemm"] >= 3
+    assert found["MatMul"] == found["Transpose"] == 0
+
+
+def test_attention_products(compare):
+    model = layer(
+        """h = Reshape(x, heads)  q = Transpose <perm = [0, 2, 1, 3]> (h)  z = Tanh(h)
+        t = Transpose <perm = [0, 2, 3, 1]> (z)  f = Mul(q, half)  s = MatMul(f, t)  d = Div(s, three)
+        p = Softmax(d)  y = MatMul(p, q)""",
+        heads=np.array([0, 3, 2, 4]),
+    )
+    found = compare(model, tokens)
+    assert (found["FusedMatMul"], found["MatMul"], found["Div"]) == (6, 0, 0)
+
+
+@pytest.mark.parametrize("shared", ["", "also = Mul(s0, x)"])
+def test_like_terms_of_a_sum(compare, shared):
+    terms = "  ".join(f"p{i} = MatMul(x, w{i})  a{i} = Add(p{i}, b{i})  s{i} = Tanh(a{i})" for i in range(6))
+    weights = {f"w{i}": randn(8, 8, seed=i) for i in range(6)} | {f"b{i}": randn(8, seed=i) for i in range(6)}
+    last = "also" if shared else "x"
+    model = layer(f"{terms}  {shared}  t = Sum(s0, s1, s2)  u = Add(s3, t)  y = Sum(u, s4, {last}, s5)", **weights)
+    assert compare(model, tokens)["Tanh"] == (2 if shared else 1)
+
+
+@pytest.mark.parametrize(("rows", "width", "kernel"), [(5, 16, "Equal"), (2**14, 16, "Gather")])
+def test_embedding_gradients(compare, rows, width, kernel):
+    model = parse("g (int64[N, 4] ids) => (float[] y) { y = Gather(table, ids) }", table=randn(rows, width))
+    found = compare(model, lambda n: [np.array([[0, -1, 3, 0], [rows - 1, 3, 3, -rows], [1, 1, 2, 4]])[:n]])
+    assert found[kernel] > (kernel == "Gather")
+
+
+def test_small_constants_survive():
+    model = layer("s = Mul(x, x)  z = Sub(s, s)  e = Add(z, tiny)  y = Log(e)", tiny=np.float32(1e-8))
+    assert OnnxModule(model)(torch.ones(1, 3, 8)).max().item() == pytest.approx(np.log(1e-8))
+
+
+def test_threads_follow_the_work():
+    def threads(size):
+        model = parse(f"g (float[{size}, {size}] x) => (float[] y) {{ y = MatMul(x, x) }}")
+        return threads_for(OnnxModule(model)._function().graph, 4)
+
+    assert (threads(16), threads(512), threads("N")) == (1, 4, 4)
