@@ -12,9 +12,9 @@ from .._graph.dims import contradict, describe
 from .._graph.expansions.registry import keyword_arguments
 from .._graph.ir import Graph, Node, Origin, Value, building, next_serial, ordered_nodes, placeholder
 from .._graph.rewriting import adopt, alias, assume_shape, inline
-from .._graph.tensors import sum_to
+from .._graph.tensors import cast, sum_to
 from .._graph.tracing import function_body
-from .._graph.types import UNDEFINED, dtype_name
+from .._graph.types import FLOAT, UNDEFINED, dtype_name
 from ..errors import ModelError
 from . import cotangents
 from .refusals import Blocked, Blocker
@@ -33,6 +33,7 @@ Pullback = Callable[[Gradients], list[Value | None]]
 
 # What these types hold is counted or chosen, never quantised.
 _DISCRETE = frozenset({TensorProto.BOOL, TensorProto.INT64, TensorProto.UINT64, TensorProto.STRING})
+_QUANTISED = frozenset({TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16})
 
 
 def vjp(of: Sequence[Value], wrt: Sequence[Value], *, also: Sequence[Value] = ()) -> tuple[list[Value], Pullback]:
@@ -173,8 +174,12 @@ class _Sweep:
         else:
             schema = schema_of(node.op_type, node.domain)
             several = len(arriving) > 1 or (schema is not None and schema.max_outputs > 1)
-            g, y = (tuple(arriving), node.outputs) if several else (arriving[0], node.outputs[0])
-            results = rule.function(g, y, *node.inputs, **_keywords(rule, node))
+            inputs, outputs = node.inputs, node.outputs
+            if any(value in self._active and value.dtype in _QUANTISED for value in inputs):
+                # Rules are written for floats, and see quantised integers as such.
+                inputs, outputs = tuple(map(_as_float, inputs)), tuple(map(_as_float, outputs))
+            g, y = (tuple(arriving), outputs) if several else (arriving[0], outputs[0])
+            results = rule.function(g, y, *inputs, **_keywords(rule, node))
         results = results if isinstance(results, tuple | list) else [results]
         pairs = []
         for index, value in enumerate(node.inputs):
@@ -186,6 +191,10 @@ class _Sweep:
             if gradient is not None:
                 pairs.append((value, _fitted(gradient, node, index, rule.broadcasts)))
         return pairs
+
+
+def _as_float(value: Any) -> Any:
+    return cast(value, FLOAT) if value is not None and value.is_tensor and value.dtype in _QUANTISED else value
 
 
 def _quantises(graph: Graph) -> bool:
