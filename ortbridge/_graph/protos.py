@@ -39,9 +39,9 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
 
 
-def scopes(model: ModelProto) -> Iterator[GraphProto | FunctionProto]:
-    """The main graph, then every function and subgraph."""
-    pending: list[GraphProto | FunctionProto] = [model.graph, *model.functions]
+def scopes(root: ModelProto | GraphProto | FunctionProto) -> Iterator[GraphProto | FunctionProto]:
+    """The main graph, then every function and subgraph; or one of those, then its subgraphs."""
+    pending = [root.graph, *root.functions] if isinstance(root, ModelProto) else [root]
     for scope in pending:
         yield scope
         pending.extend(graph for node in scope.node for graph in subgraphs(node))
@@ -56,14 +56,32 @@ def tensors(model: ModelProto) -> Iterator[TensorProto]:
             yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
 
 
-def names_in(model: ModelProto) -> set[str]:
-    names: set[str] = set()
+def auxiliary_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """Those that `tensors` leaves out: the parts of sparse tensors, lists of tensors, functions' defaults."""
     for scope in scopes(model):
-        if isinstance(scope, GraphProto):
-            names.update(item.name for item in (*scope.input, *scope.initializer))
-        for node in scope.node:
-            names.update(node.output)
-    return names
+        attributes = [attribute for node in scope.node for attribute in node.attribute]
+        if isinstance(scope, FunctionProto):
+            attributes += scope.attribute_proto
+            yield from (attribute.t for attribute in scope.attribute_proto if attribute.HasField("t"))
+        sparse = [attribute.sparse_tensor for attribute in attributes if attribute.HasField("sparse_tensor")]
+        for item in (*sparse, *getattr(scope, "sparse_initializer", ())):
+            yield from (item.values, item.indices)
+        yield from (tensor for attribute in attributes for tensor in attribute.tensors)
+
+
+def defined_in(scope: GraphProto | FunctionProto) -> set[str]:
+    """The names of a scope's own tensors."""
+    names = {name for node in scope.node for name in node.output}
+    if isinstance(scope, FunctionProto):
+        names.update(scope.input)
+    else:
+        names.update(item.name for item in (*scope.input, *scope.initializer))
+        names.update(item.values.name for item in scope.sparse_initializer)
+    return names - {""}
+
+
+def names_in(root: ModelProto | GraphProto) -> set[str]:
+    return {name for scope in scopes(root) for name in defined_in(scope)}
 
 
 def reads(node: NodeProto) -> set[str]:
@@ -71,8 +89,7 @@ def reads(node: NodeProto) -> set[str]:
     names = set(node.input)
     for graph in subgraphs(node):
         inner = {name for child in graph.node for name in reads(child)} | {o.name for o in graph.output}
-        inner -= {item.name for item in (*graph.input, *graph.initializer)}
-        names |= inner - {name for child in graph.node for name in child.output}
+        names |= inner - defined_in(graph)
     return names - {""}
 
 

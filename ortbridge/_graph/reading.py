@@ -17,6 +17,8 @@ from .types import STRING, numpy_dtype
 
 Model: TypeAlias = ModelProto | bytes | str | os.PathLike[str]
 
+_HEAD = 512
+
 
 def read_model(model: Model) -> tuple[ModelProto, Path | None]:
     """A private copy of the model, side files not yet read, and the file it came from."""
@@ -30,17 +32,30 @@ def read_model(model: Model) -> tuple[ModelProto, Path | None]:
     elif isinstance(model, str | os.PathLike):
         path, name = Path(model).absolute(), repr(os.fspath(model))
         try:
-            proto = _parse(path.read_bytes(), name)
-        except OSError as error:
-            raise ModelError(f"cannot read {name}: {error.strerror}") from error
+            proto = _parse(_contents(path), name)
+        except ModelError:
+            raise
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
     else:
         raise ModelError(f"a model is a ModelProto, bytes or a path, not {type(model).__name__}")
     _check(proto, name)
     return proto, path
 
 
+def _contents(path: Path) -> bytes:
+    """The whole file, unless its start or its size already shows that it is no model."""
+    with open(path, "rb") as file:
+        head = file.peek(_HEAD)[:_HEAD]
+        if _recognise(head):
+            return head
+        if os.fstat(file.fileno()).st_size >= 2**31:
+            raise ModelError(f"{str(path)!r} is not an ONNX model: one file holds at most 2 GB. Is it a side file?")
+        return file.read()
+
+
 def _parse(data: bytes, name: str) -> ModelProto:
-    if cause := _recognise(data[:512]):
+    if cause := _recognise(data[:_HEAD]):
         raise ModelError(f"{name} is not an ONNX model: {cause}")
     try:
         return ModelProto.FromString(data)
@@ -59,6 +74,10 @@ def _recognise(head: bytes) -> str | None:
         return "it looks like a torch checkpoint (a zip or pickle file); export it with torch.onnx.export"
     if head[4:8] == b"ORTM":
         return "it is in ONNX Runtime's .ort format; use the .onnx file it was converted from"
+    if head[4:10] == b'\0\0\0\0{"':
+        return "it is a safetensors file, which holds weights but no graph"
+    if head[4:8] == b"TFL3" or head.startswith(b"\x89HDF"):
+        return "it is a TensorFlow Lite or Keras model; convert it to ONNX first"
     return None
 
 
@@ -76,14 +95,16 @@ def _check(proto: ModelProto, name: str) -> None:
                 "upgrade onnx and onnxruntime, or export with a lower opset"
             )
         # skl2onnx stamps a model with no standard operator as opset 1.
-        if opset.version < 7 and any(node.domain in ("", "ai.onnx") for node in proto.graph.node):
+        if 0 <= opset.version < 7 and any(node.domain in ("", "ai.onnx") for node in proto.graph.node):
             _check_old_operators(proto, opset.version, name)
 
 
 def _check_old_operators(proto: ModelProto, version: int, name: str) -> None:
     for node in proto.graph.node:
         if node.domain in ("", "ai.onnx") and not (
-            onnx.defs.has(node.op_type, version) and onnx.defs.get_schema(node.op_type, 7).since_version <= version
+            isinstance(node.op_type, str)
+            and onnx.defs.has(node.op_type, version)
+            and onnx.defs.get_schema(node.op_type, 7).since_version <= version
         ):
             raise ModelError(
                 f"{name} uses opset {version}; ONNX Runtime and ortbridge need opset 7 or newer "
@@ -98,8 +119,11 @@ def is_external(tensor: TensorProto) -> bool:
 def read_tensor(tensor: TensorProto, model_path: Path | None = None) -> np.ndarray:
     try:
         if not is_external(tensor):
+            typed = (tensor.float_data, tensor.double_data, tensor.int32_data, tensor.int64_data, tensor.uint64_data)
+            _check_shape(tensor, len(tensor.raw_data) + sum(map(len, (*typed, tensor.string_data))))
             return numpy_helper.to_array(tensor)
         data = _read_side_file(tensor, model_path)
+        _check_shape(tensor, data.size)
         dtype = numpy_dtype(tensor.data_type)
         if tensor.data_type != STRING and dtype.isbuiltin == 1:
             return data.view(dtype).reshape(tuple(tensor.dims))
@@ -107,8 +131,14 @@ def read_tensor(tensor: TensorProto, model_path: Path | None = None) -> np.ndarr
         return numpy_helper.to_array(packed)
     except ModelError:
         raise
-    except (KeyError, OSError, OverflowError, TypeError, ValueError) as error:
+    except (LookupError, OSError, OverflowError, RuntimeError, TypeError, ValueError) as error:
         raise ModelError(f"the stored tensor {tensor.name!r} is damaged: {error}") from error
+
+
+def _check_shape(tensor: TensorProto, size: int) -> None:
+    """NumPy would read -1 as "the rest", and unpacking allocates whatever the shape asks for."""
+    if len(tensor.dims) > 64 or min(tensor.dims, default=0) < 0 or math.prod(tensor.dims) > 8 * size:
+        raise ValueError(f"its data does not fit its shape {list(tensor.dims[:8])}")
 
 
 def _read_side_file(tensor: TensorProto, model_path: Path | None) -> np.ndarray:

@@ -31,8 +31,10 @@ def onnx_rename_weights(model: Model) -> ModelProto:
 
 
 def _rename_model(model: ModelProto, replace: Mapping[str, str]) -> None:
-    names = names_in(model) - {""}
-    for old in replace:
+    names = names_in(model.graph)  # a function's names are its own
+    for old, new in replace.items():
+        if not isinstance(new, str):
+            raise ModelError(f"the new name of {old!r} must be a string, not {type(new).__name__}")
         if old not in names:
             raise ModelError(unknown_name("tensor", old, sorted(names)))
     for name, times in Counter(replace.get(name, name) for name in names).items():
@@ -48,6 +50,10 @@ def _rename_graph(graph: GraphProto, replace: Mapping[str, str]) -> None:
     sparse = [tensor.values for tensor in graph.sparse_initializer]
     for item in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse):
         item.name = replace.get(item.name, item.name)
+    for annotation in graph.quantization_annotation:
+        annotation.tensor_name = replace.get(annotation.tensor_name, annotation.tensor_name)
+        for entry in annotation.quant_parameter_tensor_names:
+            entry.value = replace.get(entry.value, entry.value)
     for node in graph.node:
         node.input[:] = [replace.get(name, name) for name in node.input]
         node.output[:] = [replace.get(name, name) for name in node.output]

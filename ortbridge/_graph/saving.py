@@ -19,6 +19,8 @@ from .protos import tensors
 from .reading import is_external, read_model
 
 _ALIGNMENT = 64
+# A model whose weights are in a side file is far smaller than this.
+_LARGEST_NEIGHBOUR = 2**26
 
 
 @contextmanager
@@ -77,7 +79,8 @@ def save_with_side_file(
             side.unlink()
         raise
     for old in stale - {side}:
-        old.unlink(missing_ok=True)
+        if not _serves_a_neighbour(old):
+            old.unlink(missing_ok=True)
 
 
 def raw_bytes(array: np.ndarray) -> bytes | memoryview:
@@ -88,15 +91,20 @@ def raw_bytes(array: np.ndarray) -> bytes | memoryview:
 
 def _own_side_files(path: Path) -> set[Path]:
     """The side files of the model at `path` that are named after it; others may serve other models."""
+    own = re.compile(re.escape(path.name) + r"\.data\d*")
+    return {path.with_name(location) for location in _locations(path) if own.fullmatch(location)}
+
+
+def _serves_a_neighbour(side: Path) -> bool:
+    """A copied or renamed model, such as a backup, goes on naming the side file of the original."""
+    neighbours = (path for path in side.parent.iterdir() if ".onnx" in path.name.lower() and path.is_file())
+    return any(side.name in _locations(path) for path in neighbours if path.stat().st_size <= _LARGEST_NEIGHBOUR)
+
+
+def _locations(path: Path) -> set[str]:
     try:
         model, _ = read_model(path)
     except ModelError:
         return set()
-    locations = {
-        entry.value
-        for tensor in filter(is_external, tensors(model))
-        for entry in tensor.external_data
-        if entry.key == "location"
-    }
-    own = re.compile(re.escape(path.name) + r"\.data\d*")
-    return {path.with_name(location) for location in locations if own.fullmatch(location)}
+    entries = (entry for tensor in filter(is_external, tensors(model)) for entry in tensor.external_data)
+    return {os.path.normpath(e.value) for e in entries if e.key == "location" and isinstance(e.value, str)}

@@ -11,9 +11,10 @@ import numpy as np
 from onnx import AttributeProto, ModelProto, TensorProto, helper, numpy_helper
 
 from ..errors import InputError, ModelError
+from .checking import check_model
 from .ir import LOWEST_WORKING_OPSET
 from .limits import check_limits
-from .protos import tensors, unknown_name
+from .protos import auxiliary_tensors, tensors, unknown_name
 from .reading import Model, is_external, read_model, read_tensor
 from .saving import raw_bytes, save_model, save_with_side_file
 from .stored import Stored, catalogue, overwrite
@@ -39,16 +40,19 @@ class Source:
     def load(cls, model: Model) -> Source:
         proto, path = read_model(model)
         check_limits(proto)
+        check_model(proto)
         bulk, has_side_file = {}, False
+        for tensor in filter(is_external, auxiliary_tensors(proto)):
+            _take_in(tensor, read_tensor(tensor, path))
         for position, tensor in enumerate(tensors(proto)):
-            if is_external(tensor) or len(tensor.raw_data) >= _BULKY_BYTES:
-                has_side_file |= is_external(tensor)
-                bulk[position] = array = read_tensor(tensor, path)
-                if is_external(tensor):
-                    tensor.ClearField("data_location")
-                    tensor.ClearField("external_data")
+            array = read_tensor(tensor, path)
+            has_side_file |= is_external(tensor)
+            if array.nbytes >= _BULKY_BYTES and (is_external(tensor) or tensor.HasField("raw_data")):
+                bulk[position] = array
+                _take_in(tensor, None)
+            elif is_external(tensor):
                 # The runtime reads shapes and axes only from the model file itself.
-                tensor.raw_data = b"" if array.nbytes >= _BULKY_BYTES else bytes(raw_bytes(bulk.pop(position)))
+                _take_in(tensor, array)
         # Protobuf frees emptied fields only with the whole message.
         return cls(_copy(proto), bulk, has_side_file)
 
@@ -103,10 +107,7 @@ class Source:
 
     def with_values(self, values: _Arrays) -> ModelProto:
         """The user's graph, with the given stored tensors changed."""
-        proto, bulk = self._updated(values)
-        for tensor, array in bulk:
-            tensor.raw_data = bytes(raw_bytes(array))
-        return proto
+        return _filled(*self._updated(values))
 
     def save(self, path: str | os.PathLike[str], values: _Arrays) -> None:
         proto, bulk = self._updated(values)
@@ -114,7 +115,7 @@ class Source:
         if bulk and (self.has_side_file or size > _LARGEST_SINGLE_FILE):
             save_with_side_file(proto, bulk, path)
         else:
-            save_model(self.with_values(values), path)
+            save_model(_filled(proto, bulk), path)
 
     def _updated(self, values: _Arrays) -> tuple[ModelProto, list[tuple[TensorProto, np.ndarray]]]:
         values = {name: self._checked(name, array) for name, array in values.items()}
@@ -135,14 +136,28 @@ class Source:
     def _checked(self, name: str, array: np.ndarray) -> np.ndarray:
         if name not in self.stored:
             raise ModelError(unknown_name("weight", name, self.stored))
-        dtype, shape, _ = self.stored[name].type
+        dtype, shape = self.stored[name].type[:2]
         if array.shape != shape:
             raise InputError(f"the weight {name!r} has shape {shape} in the model, but got {array.shape}")
         return array.astype(numpy_dtype(dtype), copy=False)
 
 
+def _take_in(tensor: TensorProto, array: np.ndarray | None) -> None:
+    """Make a tensor hold `array` itself, or empty it."""
+    if is_external(tensor):
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+    tensor.raw_data = b"" if array is None else bytes(raw_bytes(array))
+
+
 def _copy(proto: ModelProto) -> ModelProto:
     return ModelProto.FromString(proto.SerializeToString())
+
+
+def _filled(proto: ModelProto, bulk: Iterable[tuple[TensorProto, np.ndarray]]) -> ModelProto:
+    for tensor, array in bulk:
+        _take_in(tensor, array)
+    return proto
 
 
 def _is_emptied(tensor: TensorProto) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from .protos import domain_of, names_in, scopes
+from .protos import defined_in, domain_of, names_in, scopes
 from .types import DOUBLE, FLOAT, FLOATS, Type
 from .writing import Names
 
@@ -46,10 +46,15 @@ class Stored:
 def catalogue(model: ModelProto) -> dict[str, Stored]:
     """In graph order. A name that several scopes use gets a number from its second use on."""
     found: dict[str, Stored] = {}
-    names = Names()
+    main = model.graph
+    # No other entry may take a name of the main graph, where it would stand for another tensor.
+    names = Names(defined_in(main))
 
     def add(name: str, holder: TensorProto | AttributeProto, scope: GraphProto | FunctionProto) -> None:
-        unique = names.claim(f"{scope.name}.{name}" if isinstance(scope, FunctionProto) else name)
+        if scope is main and (isinstance(holder, TensorProto) or holder.name.startswith("value")):
+            unique = name
+        else:
+            unique = names.claim(f"{scope.name}.{name}" if isinstance(scope, FunctionProto) else name)
         found[unique] = Stored(unique, name, holder, scope)
 
     for scope in scopes(model):
@@ -60,12 +65,14 @@ def catalogue(model: ModelProto) -> dict[str, Stored]:
             for attribute in node.attribute if node.output else ():
                 if attribute.ref_attr_name:
                     continue
-                if node.op_type == "Constant" and attribute.t.data_type in FLOATS:
+                is_constant = node.op_type == "Constant" and not domain_of(node)
+                if is_constant and attribute.t.data_type in FLOATS:
                     add(node.output[0], attribute.t, scope)
-                elif node.op_type == "Constant" and attribute.name in ("value_float", "value_floats"):
+                elif is_constant and attribute.name in ("value_float", "value_floats"):
                     add(node.output[0], attribute, scope)
                 elif (
                     node.op_type in COEFFICIENT_OPERATORS
+                    and node.domain == "ai.onnx.ml"
                     and attribute.name in ("coefficients", "intercepts")
                     and attribute.floats
                 ):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .builder import literal, op
+from .builder import like, literal, op
 from .expansions.standard import normalise_instances
 from .inference import REDUCTIONS
 from .ir import Value
@@ -82,6 +82,19 @@ def _scatter(opset: int, inputs: _Inputs, attrs: _Attrs, count: int) -> Value:
     return op.ScatterElements(*inputs, **attrs)
 
 
+@_before(10, "DynamicSlice")
+def _dynamic_slice(opset: int, inputs: _Inputs, attrs: _Attrs, count: int) -> Value:
+    return op.Slice(*inputs)
+
+
+@_before(9, "MeanVarianceNormalization")
+def _mean_variance_normalization(opset: int, inputs: _Inputs, attrs: _Attrs, count: int) -> Value:
+    (x,), axes = inputs, [0, 1, 2, 3] if attrs.get("across_channels") else [0, 2, 3]
+    if attrs.get("normalize_variance", 1):
+        return op.MeanVarianceNormalization(x, axes=axes)
+    return x - op.ReduceMean(x, axes)
+
+
 @_before(13, "Resize", "Upsample")
 def _resize(opset: int, inputs: _Inputs, attrs: _Attrs, count: int) -> Value:
     if opset >= 11:
@@ -104,7 +117,12 @@ def _resize(opset: int, inputs: _Inputs, attrs: _Attrs, count: int) -> Value:
     if mode != "nearest" or opset < 10 or (scales.data is not None and (scales.data >= 1).all()):
         return resize(x, scales, "floor")
     # Opset 10 rounds down on the axes it enlarges, and up on those it shrinks.
-    return resize(resize(x, op.Min(scales, 1), "ceil"), op.Max(scales, 1), "floor")
+    shrunk = resize(x, op.Min(scales, 1), "ceil")
+    if scales.data is not None and (scales.data <= 1).all():
+        return shrunk
+    # The runtime merely copies if no size changes. Doubling the shrunk axes for a moment prevents that.
+    detour = op.Where(scales < 1, like(2, scales), 1)
+    return resize(resize(shrunk, op.Max(scales, detour), "floor"), 1 / detour, "floor")
 
 
 @_before(14, "BatchNormalization")

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import fnmatch
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
-from onnx import NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto
 
 from ..errors import ModelError
-from .protos import scopes, unknown_name
+from .protos import defined_in, subgraphs, unknown_name
 from .reading import Model
 from .source import Source
 from .stored import Stored
+from .writing import Names
 
 _ANY = range(1_000_000)
 
@@ -53,36 +55,70 @@ _PARAMETERS = {
 # Recurrences start from zeros unless their first state was learned.
 _INITIAL_STATES = {"RNN": (5,), "GRU": (5,), "LSTM": (5, 6), "Loop": _ANY, "Scan": _ANY}
 
-_Use = tuple[NodeProto, int]
+
+class _Node(NamedTuple):
+    """A node whose tensors have names that are unique in the whole model."""
+
+    op_type: str
+    input: list[str]
+    output: list[str]
+    function: tuple[str, str, str]
+
+
+_Use = tuple[_Node, int]
 
 
 class _Uses:
-    """Who writes and reads each name, through calls of the model's functions."""
+    """Who writes and reads each tensor, through calls of the model's functions.
+
+    Functions and sibling subgraphs reuse names, so theirs are made unique; a stored tensor gets its entry's.
+    """
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._functions = {(f.domain, f.name): f for f in source.proto.functions}
-        self._stored = {entry.reads_as for entry in source.stored.values()}
+        self._stored = set(source.stored)
+        self._parameters: dict[tuple[str, str, str], list[str]] = {}
         self._readers: dict[str, list[_Use]] = defaultdict(list)
-        self._writers: dict[str, NodeProto] = {}
+        self._writers: dict[str, _Node] = {}
         self._results: set[str] = set()
-        separated = {(id(e.reader[0]), e.reader[1]): name for name, e in source.stored.items() if e.reader}
-        for scope in scopes(source.proto):
-            if scope is not source.proto.graph:
-                self._results.update(getattr(output, "name", output) for output in scope.output)
-            for node in scope.node:
-                self._writers.update(dict.fromkeys(node.output, node))
-                for index, name in enumerate(node.input):
-                    self._readers[separated.get((id(node), index), name)].append((node, index))
+        self._entry_names = {(id(e.scope), e.reads_as): name for name, e in source.stored.items() if not e.reader}
+        self._separated = {(id(e.reader[0]), e.reader[1]): name for name, e in source.stored.items() if e.reader}
+        main = source.proto.graph
+        self._names = Names(defined_in(main) | self._stored)
+        self._add_nodes(main, ChainMap())
+        for function in source.proto.functions:
+            names = self._add_scope(function, ChainMap())
+            self._parameters[function.domain, function.name, function.overload] = [
+                names[n] for n in function.input if n
+            ]
+
+    def _add_scope(self, scope: GraphProto | FunctionProto, outer: ChainMap[str, str]) -> ChainMap[str, str]:
+        own = {name: self._entry_names.get((id(scope), name)) or self._names.claim(name) for name in defined_in(scope)}
+        names = outer.new_child(own)
+        results = (getattr(output, "name", output) for output in scope.output)
+        self._results.update(names.get(name, name) for name in results)
+        self._add_nodes(scope, names)
+        return names
+
+    def _add_nodes(self, scope: GraphProto | FunctionProto, names: ChainMap[str, str]) -> None:
+        for proto in scope.node:
+            inputs = [self._separated.get((id(proto), i)) or names.get(n, n) for i, n in enumerate(proto.input)]
+            outputs = [names.get(name, name) for name in proto.output]
+            node = _Node(proto.op_type, inputs, outputs, (proto.domain, proto.op_type, proto.overload))
+            self._writers.update(dict.fromkeys(filter(None, outputs), node))
+            for index, name in enumerate(inputs):
+                if name:
+                    self._readers[name].append((node, index))
+            for graph in subgraphs(proto):
+                self._add_scope(graph, names)
 
     def final(self, name: str) -> Iterator[_Use]:
         """The uses of a tensor that do more than rearrange it."""
         pending, seen = [name], {name}
         while pending:
             for node, index in self._readers.get(pending.pop(), ()):
-                function = self._functions.get((node.domain, node.op_type))
-                if function is not None:
-                    onward = list(function.input[index : index + 1])
+                if node.function in self._parameters:
+                    onward = self._parameters[node.function][index : index + 1]
                 elif index in _PASSED_ON.get(node.op_type, ()):
                     onward = list(node.output)
                 else:
@@ -92,7 +128,7 @@ class _Uses:
                 pending.extend(item for item in onward if item not in seen)
                 seen.update(onward)
 
-    def origin(self, name: str) -> tuple[str, NodeProto | None]:
+    def origin(self, name: str) -> tuple[str, _Node | None]:
         """The tensor that `name` is a rearrangement of, and the node that computes that."""
         seen = set()
         while (node := self._writers.get(name)) and node.op_type in _PASSED_ON and node.input and name not in seen:
@@ -101,37 +137,49 @@ class _Uses:
         return name, node
 
     def is_statistic(self, entry: Stored) -> bool:
-        uses = list(self.final(entry.reads_as))
+        uses = list(self.final(entry.name))
         return bool(uses) and all(node.op_type == "BatchNormalization" and index >= 3 for node, index in uses)
 
     def is_weight(self, entry: Stored) -> bool:
         if entry.size == 0 or entry.merged_with is not None:
             return False
-        if entry.reads_as not in self._readers and entry.reads_as.endswith((".coefficients", ".intercepts")):
-            return entry.reads_as.rpartition(".")[0] in self._writers
-        uses = [use for use in self.final(entry.reads_as) if not self._is_setting(entry, *use)]
+        if isinstance(entry.holder, AttributeProto) and entry.holder.name in ("coefficients", "intercepts"):
+            return True
+        uses = [use for use in self.final(entry.name) if not self._is_setting(entry, *use)]
         if any(index in _PARAMETERS.get(node.op_type, ()) for node, index in uses):
             return True
         if entry.size == 1:
             return any(node.op_type == "Add" and self._is_bias(node, index) for node, index in uses)
-        return bool(uses or entry.reads_as in self._results) and not _is_mask(self._source.value(entry.name))
+        return bool(uses or entry.name in self._results) and not _is_mask(self._source.value(entry.name))
 
-    def _is_setting(self, entry: Stored, node: NodeProto, index: int) -> bool:
+    def _is_setting(self, entry: Stored, node: _Node, index: int) -> bool:
         if index in _SETTINGS.get(node.op_type, ()) or node.op_type.startswith(("QLinear", "QGemm")):
             return True
         if index in _INITIAL_STATES.get(node.op_type, ()):
             return not self._source.value(entry.name).any()
+        if index and node.op_type.endswith(("Conv", "ConvTranspose", "Normalization")):
+            return self._is_filler(entry, node, index)
         if node.op_type == "Mul":  # the scale of dynamically quantised weights
             return any(self._comes_from(name, "DynamicQuantizeLinear") for name in node.input)
         if index == 1 and node.op_type == "Div":
             return self._standardises_input(self._writers.get(node.input[0]))
         return index == 1 and self._standardises_input(node)
 
+    def _is_filler(self, entry: Stored, node: _Node, index: int) -> bool:
+        """Whether an exporter wrote this for a scale or a bias that the layer does not have."""
+        # GroupNorm is an InstanceNormalization between two Reshapes; its own scale and bias follow.
+        around = [self._writers.get(node.input[0]), *(reader for reader, _ in self._readers.get(node.output[0], ()))]
+        is_grouped = node.op_type == "InstanceNormalization" and all(n and n.op_type == "Reshape" for n in around)
+        if entry.size > 1 and not is_grouped:
+            return False
+        value = self._source.value(entry.name)
+        return (is_grouped or value.ndim == 0) and bool((value == (1 if index == 1 else 0)).all())
+
     def _comes_from(self, name: str, *op_types: str) -> bool:
         node = self.origin(name)[1]
         return node is not None and node.op_type in op_types
 
-    def _standardises_input(self, node: NodeProto | None) -> bool:
+    def _standardises_input(self, node: _Node | None) -> bool:
         """Whether this is the Sub of (input - mean) / deviation."""
         if node is None or node.op_type != "Sub" or self.origin(node.input[0])[0] not in self._source.inputs:
             return False
@@ -141,7 +189,7 @@ class _Uses:
             for reader, index in readers
         )
 
-    def _is_bias(self, add: NodeProto, index: int) -> bool:
+    def _is_bias(self, add: _Node, index: int) -> bool:
         """Whether a number is added to a weighted sum, and not to keep a root or a divisor from zero."""
         guarded = {("Sqrt", 0), ("Log", 0), ("Reciprocal", 0), ("Div", 1)}
         if len(add.input) != 2 or any((n.op_type, i) in guarded for n, i in self.final(add.output[0])):

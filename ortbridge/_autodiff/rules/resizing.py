@@ -7,12 +7,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ..._graph.builder import like, op, vector
+from ..._graph.builder import like, op
 from ..._graph.dims import product
 from ..._graph.expansions.image_sizes import is_given
 from ..._graph.ir import Value
 from ..._graph.tensors import (
-    along,
     arange,
     cast,
     cast_like,
