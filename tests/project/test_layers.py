@@ -19,7 +19,7 @@ ANYTHING = None
 # Our packages and the libraries that each layer may import, anywhere in its files.
 MAY_IMPORT = {
     "errors": set(),
-    "_events": set(),
+    "_events": {"errors"},
     "_graph": BASE | FORMAT,
     "_autodiff": BASE | FORMAT | {"_graph"},
     "_runtime": BASE | FORMAT | {"_graph", "onnxruntime"},
