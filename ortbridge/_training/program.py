@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
-from .._graph.builder import literal, op
-from .._graph.control import scan
+from .._graph.builder import emit, literal, op
 from .._graph.dims import fresh_dim
-from .._graph.ir import Graph, Value, building, placeholder
+from .._graph.ir import Graph, building, placeholder
 from .._graph.tensors import cast, full
 from .._graph.types import DOUBLE, INT64, Type
 from .._runtime.session import Session
 from .._runtime.tuning import tune
+from .._runtime.tuning.scans import lean_scan
 from .._runtime.workload import work_of
 from .step import UPDATE, Batch, Recipe
+from .tuning import tune_step
 from .updates import counts_steps, slots_of
 
 # A slow machine's pace. Estimates, unlike timings, give every run the same calls.
@@ -38,48 +39,51 @@ class Program:
 
     def __init__(self, recipe: Recipe, signature: Signature) -> None:
         with building(recipe.objective.opsets):
-            graph = tune(_graph(recipe, signature), recipe.target)
-        self.session = Session(graph, recipe.target)
-        self.seconds_per_step = _seconds(graph)
+            step = tune_step(tune(_step(recipe, signature), recipe.target), recipe.target)
+            self.session = Session(_many_steps(step, recipe, signature), recipe.target)
+        self.seconds_per_step = _seconds(step)
 
 
-def _graph(recipe: Recipe, signature: Signature) -> Graph:
-    steps, all_rows, rows = fresh_dim(), fresh_dim(), int((signature.columns[0].shape or ())[0])
+def _step(recipe: Recipe, signature: Signature) -> Graph:
+    """From the state, one step's data and the rate, to the new state and the objective."""
     state = [placeholder(type_) for type_ in recipe.layout.types * (1 + len(slots_of(recipe.chain)))]
-    rate = placeholder(Type(recipe.dtype, ()))
-    leading = (all_rows,) if signature.resident else (steps, rows)
-    columns = [placeholder(type_.with_shape((*leading, *(type_.shape or ())[1:]))) for type_ in signature.columns]
-    picks = [placeholder(Type(INT64, (steps, rows)))] * signature.resident
-    extras = [placeholder(Type(recipe.dtype, shape)) for shape in ((steps, rows), (steps,))] * signature.weighted
-    extras += [placeholder(Type(DOUBLE, (steps,)))] * counts_steps(recipe.chain)
+    columns = [placeholder(type_) for type_ in signature.columns]
+    rate, rows = placeholder(Type(recipe.dtype, ())), columns[0].dim(0)
+    weights = [placeholder(Type(recipe.dtype, shape)) for shape in ((rows,), ()) if signature.weighted]
+    count = [placeholder(Type(DOUBLE, ()))] if counts_steps(recipe.chain) else []
+    if weights:
+        batch = Batch(columns, *weights)
+    else:
+        ones = None if recipe.objective.weight_type is None else full([rows], 1, recipe.dtype)
+        batch = Batch(columns, ones, literal(1 / rows, recipe.dtype))
+    loss, updated = recipe.step(state, batch, rate, count[0] if count else None)
+    return Graph([*state, *columns, *weights, *count, rate], [*updated, loss])
 
-    def body(carried: list[Value], slices: list[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
-        data, rest = slices[: len(columns)], slices[len(columns) :]
-        if signature.weighted:
-            batch = Batch(data, rest[0], rest[1])
-        else:
-            ones = None if recipe.objective.weight_type is None else full([rows], 1, recipe.dtype)
-            batch = Batch(data, ones, literal(1 / rows, recipe.dtype))
-        loss, updated = recipe.step(carried, batch, rate, rest[-1] if counts_steps(recipe.chain) else None)
-        return updated, [loss]
 
-    batches = [op.Gather(column, picks[0]) for column in columns] if picks else columns
-    final, (losses,) = scan(state, [*batches, *extras], body)
+def _many_steps(step: Graph, recipe: Recipe, signature: Signature) -> Graph:
+    steps, all_rows, size = fresh_dim(), fresh_dim(), len(step.outputs) - 1
+    *state, rate = (placeholder(value.type) for value in (*step.inputs[:size], step.inputs[-1]))
+    data = sequences = [placeholder(value.type.with_shape((steps, *value.shape))) for value in step.inputs[size:-1]]
+    if signature.resident:
+        batches, rest = sequences[: len(signature.columns)], sequences[len(signature.columns) :]
+        columns = [placeholder(batch.type.with_shape((all_rows, *batch.shape[2:]))) for batch in batches]
+        picks = placeholder(Type(INT64, batches[0].shape[:2]))
+        picked = [emit("Gather", [c, picks], {}, types=[b.type])[0] for c, b in zip(columns, batches, strict=True)]
+        data, sequences = [*columns, picks, *rest], [*picked, *rest]
+    *final, losses = lean_scan(step, state, sequences, [rate], recipe.target)
     with building(origin=UPDATE):
         # Zero, unless the last update overflowed, which no loss would show until the next call.
-        health = op.Sum(*(cast(op.ReduceSum(value, keepdims=0), recipe.dtype) for value in final)) * 0
-        return Graph([*state, rate, *columns, *picks, *extras], [*final, losses + health])
+        sums = [emit("ReduceSum", [value], {"keepdims": 0}, types=[Type(value.dtype, ())])[0] for value in final]
+        health = reduce(op.Add, [cast(total, recipe.dtype) for total in sums]) * 0
+        return Graph([*state, rate, *data], [*final, losses + health])
 
 
-def _seconds(graph: Graph, is_outermost: bool = True) -> float:
-    """Roughly the time of one step; infinite where the model has loops of its own, or unknown sizes."""
+def _seconds(graph: Graph) -> float:
+    """Roughly the time of one run; infinite where it has loops or unknown sizes."""
     total = 0.0
     for node in graph.nodes():
-        if node.subgraphs:
-            is_bounded = is_outermost or node.op_type not in ("Loop", "Scan")
-            total += max(_seconds(body, False) for body in node.subgraphs) if is_bounded else math.inf
-        elif node.op_type in ("RNN", "GRU", "LSTM"):
+        if node.op_type in ("Loop", "Scan", "RNN", "GRU", "LSTM"):
             return math.inf
-        elif not is_outermost:
-            total += _SECONDS_PER_NODE + work_of(node) * _SECONDS_PER_MULTIPLY_ADD
+        total += max(map(_seconds, node.subgraphs)) if node.subgraphs else work_of(node) * _SECONDS_PER_MULTIPLY_ADD
+        total += _SECONDS_PER_NODE
     return total
