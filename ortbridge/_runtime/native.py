@@ -35,7 +35,7 @@ class CapsuleRunner:
         self.session = session
         self._device = device
         self._to_tensor = to_tensor
-        self._flagged = frozenset(bools) if passes_bool_as_bytes() else frozenset()
+        self._is_bool = [i in bools for i in range(len(session.input_names))] if passes_bool_as_bytes() else None
         if _Vector is not None:
             self._devices = [ort.OrtDevice.make(device.kind, device.number)._get_c_device()] * len(session.output_names)
 
@@ -43,13 +43,10 @@ class CapsuleRunner:
         if _Vector is None:
             return [ort.OrtValue.from_dlpack(capsule) for capsule in capsules]
         feeds = _Vector()
-        push = feeds.push_back
-        if self._flagged:
-            for position, capsule in enumerate(capsules):
-                push(capsule, position in self._flagged)
-        else:
-            for capsule in capsules:
-                push(capsule)
+        # push_back takes capsules too, but finding that overload costs more than wrapping them first.
+        push, wrap = feeds.push_back, bindings.OrtValue.from_dlpack
+        for value in map(wrap, capsules, self._is_bool) if self._is_bool else map(wrap, capsules):
+            push(value)
         return feeds
 
     def run(self, feeds: Any) -> list[Any]:

@@ -104,6 +104,19 @@ def test_products_with_a_matrix(compare, body):
     assert found["MatMul"] == found["Transpose"] == 0
 
 
+def test_thin_products(compare):
+    model = parse(
+        "g (float[N, 400] x) => (float[] y) { y = Gemm <transB = 1, alpha = 0.5, beta = 2.0> (x, w, b) }",
+        w=randn(300, 400) / 20,
+        b=randn(300),
+    )
+    assert compare(model, lambda n: [randn(8 * n, 400)])["Transpose"] == 1
+
+
+def test_an_expand_that_broadcasting_does_anyway(compare):
+    assert compare(layer("e = Exp(x)  y = ReduceMean <axes = [1]> (e)"), tokens)["Expand"] == 0
+
+
 def test_attention_products(compare):
     model = layer(
         """h = Reshape(x, heads)  q = Transpose <perm = [0, 2, 1, 3]> (h)  z = Tanh(h)

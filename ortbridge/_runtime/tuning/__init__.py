@@ -12,7 +12,7 @@ from .convolutions import block_convolutions, fold_batch_norms, fuse_into_convol
 from .duplicates import merge_duplicates
 from .embeddings import sum_rows_sparsely
 from .patterns import recognise_patterns
-from .products import fuse_batched_products, fuse_products
+from .products import fuse_batched_products, fuse_products, turn_thin_products
 from .siblings import stack_like_terms
 
 Pass = Callable[[Graph, Target], Graph]
@@ -35,6 +35,7 @@ BEFORE_RUNNING: list[Pass] = [
     sum_rows_sparsely,
     fuse_products,
     fuse_batched_products,
+    turn_thin_products,
     simplify,
     merge_duplicates,
 ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..._graph.builder import op
 from ..._graph.dims import is_static
 from ..._graph.ir import Graph, Node, Value
-from ..._graph.rewriting import rewrite
+from ..._graph.rewriting import behind_aliases, rewrite
 from ..._graph.tensors import reshape, same_shape, transpose
 from ..target import Target
 from .matching import made_by, number
@@ -42,6 +42,21 @@ def _simplified(node: Node) -> Value | None:
             return reshape(x, list(y.shape))
     if kind in ("Mul", "Div") and number(node.inputs[1]) == 1 and same_shape(x, y):
         return x
+    if kind in ("Add", "Sub", "Mul", "Div") and (operands := _unexpanded(node)):
+        return node.copy(operands).outputs[0]
     if kind == "Pow" and number(node.inputs[1]) == 2 and same_shape(x, y):
         return op.Mul(x, x)
+    return None
+
+
+def _unexpanded(node: Node) -> list[Value] | None:
+    """The operands without an Expand that broadcasting against the other one would do anyway."""
+    for position in (0, 1):
+        expand = made_by(behind_aliases(node.inputs[position]), "Expand")
+        if (
+            expand
+            and same_shape(node.inputs[1 - position], node.outputs[0])
+            and is_static(expand.outputs[0].type.shape)
+        ):
+            return [expand.inputs[0] if index == position else value for index, value in enumerate(node.inputs)]
     return None

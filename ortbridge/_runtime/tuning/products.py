@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._graph.builder import emit, op
+from ..._graph.dims import static_size
 from ..._graph.ir import Graph, Node, Value, building
-from ..._graph.rewriting import behind_aliases
+from ..._graph.rewriting import behind_aliases, rewrite
 from ..._graph.tensors import reshape, same_shape, transpose
 from ..._graph.types import FLOAT
 from ..target import CPU_PROVIDER, CUDA_PROVIDER, Target
@@ -16,6 +17,8 @@ from .matching import fuse, made_by, scaled
 
 _IsPrivate = Callable[[Value], bool]
 _FLAGS = ("transA", "transB")
+_FEW_ROWS = range(8, 49)
+_LARGE_MATRIX = 100_000
 _BATCHED = "com.microsoft.FusedMatMul"
 
 
@@ -28,6 +31,26 @@ def fuse_batched_products(graph: Graph, target: Target) -> Graph:
     """Batched products become the runtime's FusedMatMul, which takes transposes and a factor."""
     applies = set(target.providers) <= {CPU_PROVIDER, CUDA_PROVIDER}
     return fuse(graph, _as_fused_matmul) if applies and any(n.kind == "MatMul" for n in graph.nodes()) else graph
+
+
+def turn_thin_products(graph: Graph, target: Target) -> Graph:
+    """x·Wᵀ as (W·xᵀ)ᵀ for a few rows. The runtime repacks the right operand, which should be the small one."""
+    return rewrite(graph, _turned) if target.is_plain_cpu and any(map(_is_thin, graph.nodes())) else graph
+
+
+def _is_thin(node: Node) -> bool:
+    if node.kind != "Gemm" or not node.attrs.get("transB") or node.outputs[0].dtype != FLOAT:
+        return False
+    rows, weights = node.outputs[0].shape[0], static_size(node.inputs[1].type.shape) or 0
+    return isinstance(rows, int) and rows in _FEW_ROWS and weights >= _LARGE_MATRIX and node.inputs[1].dim(0) > 4 * rows
+
+
+def _turned(node: Node) -> Value | None:
+    if not _is_thin(node):
+        return None
+    x, weights, *term = node.inputs
+    product = op.Transpose(op.Gemm(weights, x, alpha=node.attrs.get("alpha"), **_swapped(node)))
+    return product + term[0] * node.attrs.get("beta", 1.0) if term else product
 
 
 def _rank(value: Value) -> int:
