@@ -91,7 +91,7 @@ def _requested_sizes(layouts: Mapping[str, list[Dim]], dims: Dims) -> dict[str, 
     ]
     names = {part: part for _, _, dim in open_dims for part in (dim, *_variables(dim))}
     names |= {f"{name}:{axis}": dim for name, axis, dim in open_dims}
-    sizes = {}
+    sizes: dict[str, int] = {}
     for key, size in dims.items():
         if key in layouts and isinstance(size, Sequence):
             layout = layouts[key]

@@ -26,6 +26,7 @@ COLOURS = {
 }
 _OTHER_COLOUR = "#8c8c8c"
 _MOST_BARS = 20
+_TIMELINE_RESOLUTION = 20_000
 
 
 def plain(text: str, width: int = 60) -> str:
@@ -71,6 +72,9 @@ def draw_operators(rows: Iterable[Row], time_axes: Any, count_axes: Any, title: 
                 bars[f"({len(rest)} others)"] = sum((amounts[op_type] for op_type in rest), Counter())
             _draw_bars(axes, bars)
             axes.set(xlabel=unit, title=name)
+    first = count_axes if time_axes is None else time_axes
+    if len(first.containers) > 1:
+        first.legend(frameon=False, loc="lower right")
 
 
 def _draw_bars(axes: Any, bars: Mapping[str, Mapping[str, float]]) -> None:
@@ -84,8 +88,6 @@ def _draw_bars(axes: Any, bars: Mapping[str, Mapping[str, float]]) -> None:
     axes.set_yticks(range(len(bars)), [plain(name, 36) for name in bars])
     axes.set(xlim=(0, 1.05 * max(left, default=0) or 1), ylim=(max(len(bars), 1) - 0.4, -0.6))
     axes.spines[["top", "right"]].set_visible(False)
-    if len(present) > 1:
-        axes.legend(frameon=False, loc="best")
 
 
 def draw_timeline(recording: Recording, axes: Any) -> None:
@@ -102,14 +104,27 @@ def draw_timeline(recording: Recording, axes: Any) -> None:
             lanes[f"{direction} kernels", direction].append(kernel.span[:2])
     for load in recording.loads:
         lanes["profiler", ""].append(load[:2])
+    gap = (recording.end - recording.start) / _TIMELINE_RESOLUTION
     for lane, ((_, kind), spans) in enumerate(lanes.items()):
-        scaled = [((start - recording.start) * 1e3, duration * 1e3) for start, duration in spans]
+        scaled = [((start - recording.start) * 1e3, duration * 1e3) for start, duration in _joined(spans, gap)]
         colour = COLOURS.get(kind, _OTHER_COLOUR)
-        axes.broken_barh(scaled, (lane - 0.4, 0.8), facecolor=colour, edgecolor=colour, linewidth=0.1, rasterized=True)
+        axes.broken_barh(scaled, (lane - 0.4, 0.8), facecolor=colour, edgecolor=colour, linewidth=0.1)
     axes.set_yticks(range(len(lanes)), [plain(label, 48) for label, _ in lanes])
     axes.set(xlabel="ms", ylim=(max(len(lanes), 1) - 0.4, -0.6))
     axes.set_title("Timeline" if recording.cut_at is None else "Timeline (the runtime's event limit was reached)")
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def _joined(spans: Iterable[tuple[float, float]], gap: float) -> list[tuple[float, float]]:
+    """Spans that no picture could tell apart become one, so that a million kernels draw quickly."""
+    joined: list[tuple[float, float]] = []
+    for start, duration in sorted(spans):
+        if joined and start - sum(joined[-1]) < gap:
+            first, length = joined[-1]
+            joined[-1] = first, max(length, start + duration - first)
+        else:
+            joined.append((start, duration))
+    return joined
 
 
 def draw_recording(recording: Recording, figure: Any) -> None:

@@ -6,6 +6,7 @@ import cProfile
 import io
 import itertools
 import pstats
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -89,7 +90,9 @@ class CallNode:
         lines = [f"{'function':<{fct_width}} {'calls':>13} {'own':>10} {'total':>10}  file"]
         for depth, call, is_folded in self._walk():
             indent = "  " * min(depth, fct_width // 4)
-            name = shortened(call.callee.fct, max(fct_width - len(indent) - 4 * is_folded, 4)) + " +++" * is_folded
+            name = (
+                shortened(_brief(call.callee.fct), max(fct_width - len(indent) - 4 * is_folded, 4)) + " +++" * is_folded
+            )
             count = str(call.ncalls2) if call.ncalls1 == call.ncalls2 else f"{call.ncalls2}/{call.ncalls1}"
             amounts = f"{count:>13} {call.tin:10.6f} {call.tall:10.6f}"
             lines.append(f"{indent + name:<{fct_width}} {amounts}  {call.callee.file}".rstrip())
@@ -107,6 +110,12 @@ class CallNode:
                 pending.extend((depth + 1, inner) for inner in reversed(call.callee.calls))
 
 
+def _brief(name: str) -> str:
+    """A built-in's dotted name, in place of cProfile's description."""
+    name = re.sub(r"^<method '(\w+)' of '([\w.]+)' objects>$", r"\2.\1", name)
+    return re.sub(r"^<built-in method ([\w.]+)>$", r"\1", name)
+
+
 def profile2graph(stats: pstats.Stats, clean_text: _CleanText = None) -> tuple[CallNode, dict[_Key, CallNode]]:
     """The root of the call tree, and every function's node by `(file, line, name)`.
 
@@ -121,7 +130,7 @@ def profile2graph(stats: pstats.Stats, clean_text: _CleanText = None) -> tuple[C
     for node in nodes.values():
         node.calls.sort(key=lambda call: -call.tall)
     # A function was entered from outside if its callers do not account for all of its calls.
-    called = {node: 0 for node in nodes.values()}
+    called = dict.fromkeys(nodes.values(), 0)
     for call in (call for node in nodes.values() for call in node.calls):
         called[call.callee] += call.ncalls2
     roots = sorted((node for node in nodes.values() if called[node] < node.ncalls2), key=lambda node: -node.tall)

@@ -63,9 +63,10 @@ class Kernel:
 
     @property
     def origin(self) -> Origin:
-        if self.kind.origin is not None:
-            return self.kind.origin
-        phase = self.phase.event.name if self.phase else ""
+        origin, phase = self.kind.origin, self.phase.event.name if self.phase else ""
+        if origin is not None:
+            # What the backward pass computes again, to save memory, is its own cost.
+            return origin._replace(direction=phase) if phase == "backward" else origin
         return Origin(self.kind.name, self.kind.op_type, phase if phase in ("forward", "backward") else "other")
 
 
@@ -92,8 +93,13 @@ class Recording:
             while phase is not None:
                 phase.duration = max(phase.duration - load.duration, 0.0)
                 phase = phase.parent
+        # A long run is handed to a helper thread, so that Ctrl-C works. It belongs with the thread that waits.
+        callers = {run.thread for run in self.runs}
+        self.runs = [_moved_into(finder.around(run), run) for run in self.runs]
         for kernel in self.kernels:
             kernel.phase = finder.around(kernel.span)
+            if kernel.span.thread in callers:
+                kernel.span = _moved_into(kernel.phase, kernel.span)
         if not warmup:
             return
         self.phases = [phase for phase in self.phases if phase.iteration >= warmup]
@@ -105,6 +111,10 @@ class Recording:
         self.kernels = [kernel for kernel in self.kernels if is_kept(kernel.span, kernel.phase)]
         self.runs = [run for run in self.runs if is_kept(run, finder.around(run))]
         self.loads = [load for load in self.loads if load.start >= self.start]
+
+
+def _moved_into(phase: Phase | None, span: Span) -> Span:
+    return span if phase is None or phase.event.thread == span.thread else span._replace(thread=phase.event.thread)
 
 
 def _number_iterations(phases: Iterable[Phase]) -> None:

@@ -74,9 +74,11 @@ def operator_table(recording: Recording, by: str = "node", shapes: bool = False,
         raise InputError(f"by must be one of {', '.join(map(repr, _OPERATOR_KEYS))}, but got {by!r}")
     keys = _OPERATOR_KEYS[by]
     nodes: dict[tuple[str, ...], list[Kernel]] = defaultdict(list)
+    # A session may also run outside any phase, as for a prediction.
+    sources = {kernel.kind.session: kernel.phase.event.source for kernel in recording.kernels if kernel.phase}
     for kernel in recording.kernels:
         exact = (kernel.kind.name, kernel.kind.op_type) if by == "kernel" else ()
-        nodes[kernel.phase.event.source if kernel.phase else "", *kernel.origin, *exact].append(kernel)
+        nodes[sources.get(kernel.kind.session, ""), *kernel.origin, *exact].append(kernel)
     total = sum(kernel.own for kernel in recording.kernels) or 1.0
     rows = [
         dict(zip(("source", *_OPERATOR_KEYS["kernel"]), key, strict=False)) | _amounts(kernels, total)
@@ -100,13 +102,13 @@ def _amounts(kernels: Sequence[Kernel], total: float) -> Row:
     for kind, count in runs.items():
         calls[kind.session] = max(calls[kind.session], count)
     own, count = sum(kernel.own for kernel in kernels), sum(calls.values())
-    slowest = max(kernels, key=lambda kernel: kernel.own)
+    largest = max(kernels, key=lambda kernel: kernel.input_bytes + kernel.output_bytes)
     return {
         "calls": count,
         "dur": round(own * 1e6),
         "share": own / total,
-        "input_shapes": slowest.shapes[0],
-        "output_shapes": slowest.shapes[1],
+        "input_shapes": largest.shapes[0],
+        "output_shapes": largest.shapes[1],
         "input_bytes": sum(kernel.input_bytes for kernel in kernels) // count,
         "output_bytes": sum(kernel.output_bytes for kernel in kernels) // count,
     }

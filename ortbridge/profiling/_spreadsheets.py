@@ -33,7 +33,7 @@ def export_table(table: Any, path: str | os.PathLike[str]) -> None:
     if suffix == ".xlsx":
         write_xlsx(sheets, path)
     elif len(sheets) == 1:
-        write_csv(*sheets.values(), path=path)
+        write_csv(next(iter(sheets.values())), path)
     else:
         raise InputError(f"a CSV file holds one table, but got {len(sheets)}; use .xlsx")
 

@@ -26,7 +26,7 @@ def write_trace(recording: Recording, path: _Path, merge_with: _Path | None, wal
     else:
         trace = _read_torch_trace(merge_with)
         shift = (wall_clock_offset - trace.get("baseTimeNanoseconds", 0)) / 1e3
-        trace["traceEvents"] += _trace_events(recording, shift, _OWN_TRACKS)  # type: ignore[operator]
+        trace["traceEvents"] += _trace_events(recording, shift, _OWN_TRACKS)
     data = json.dumps(trace).encode()
     with replacing(path) as file:
         file.write(gzip.compress(data) if os.fspath(path).endswith(".gz") else data)

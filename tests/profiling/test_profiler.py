@@ -63,9 +63,9 @@ def test_a_hook_sees_each_phase_until_it_is_removed():
 def test_a_heavy_node_is_the_slowest_in_both_directions(pandas, where):
     with Profiler(warmup=1) as profiler:
         if where == "module":
-            train(OnnxModule(with_heavy_node()), 6, (512, 1))
+            train(OnnxModule(with_heavy_node()), 6, (2048, 1))
         else:
-            fit(with_heavy_node(), 1024, 1, batch_size=512, max_iter=4, learning_rate=1e-4)()
+            fit(with_heavy_node(), 4096, 1, batch_size=2048, max_iter=3, learning_rate=1e-4)()
     slowest = profiler.operators(limit=1).set_index("direction")
     assert slowest.loc[["forward", "backward"], "node"].tolist() == ["heavy", "heavy"]
     assert slowest.loc["backward", "op_type"] == "MatMul"
@@ -81,10 +81,15 @@ def test_the_nodes_inside_a_fused_step_are_counted_in_four_directions(pandas):
     assert {"build", "data", "validation"} <= set(phases.index)
 
 
-@pytest.mark.parametrize("where", ["module", "fit"])
+@pytest.mark.parametrize("where", ["module", "fit", "fit with steps long enough for a helper thread"])
 def test_each_kernel_lies_inside_its_phase(where, tmp_path):
     with Profiler() as profiler:
-        train(OnnxModule(mlp())) if where == "module" else fit(mlp(), 30, 4, max_iter=2)()
+        if where == "module":
+            train(OnnxModule(mlp()))
+        elif where == "fit":
+            fit(mlp(), 35, 4, max_iter=2)()
+        else:
+            fit(with_heavy_node(), 1024, 1, batch_size=1024, max_iter=2)()
     events = spans(profiler, tmp_path)
     kernels = [event for event in events if event["cat"] == "kernel"]
     assert {"forward", "backward"} <= {kernel["args"]["direction"] for kernel in kernels}
