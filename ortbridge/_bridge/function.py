@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd import Function
+from torch.autograd import Function, forward_ad
 
 from .. import _events
-from ..errors import InputError
+from ..errors import InputError, OrtBridgeError
 from .crossing import Runner
 from .plan import Plan
 from .program import Program
@@ -23,9 +23,12 @@ _profiler_is_on = torch.autograd._profiler_enabled
 
 def call(program: Program, tensors: _Tensors) -> tuple[torch.Tensor, ...]:
     """Run a program, differentiably where torch asks for that."""
+    if torch.jit.is_tracing():
+        raise OrtBridgeError("torch.jit.trace cannot see into an ONNX model; export that part with to_onnx")
     if _transforms_are_active():
         return _Transformable.apply(program, *tensors)
-    if torch.is_grad_enabled():
+    # Forward mode ignores no_grad, and the Function is what refuses it.
+    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
         return OrtFunction.apply(program, *tensors)
     return tuple(_forward(program, tensors, ())[1])
 

@@ -6,12 +6,13 @@ import onnx
 import onnxruntime as ort
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import ortbridge
 from ortbridge import InputError, ModelError, ProviderError, TorchOrtFactory, UnsupportedOperatorError
-from ortbridge._events import add_hook
 from ortbridge._runtime import native
+from ortbridge.profiling import add_hook
 from tests.models import parse, randn, run
 
 
@@ -210,6 +211,15 @@ def test_func_transforms(apply):
 def test_the_public_api_path(monkeypatch):
     monkeypatch.setattr(native, "_Vector", None)
     assert_matches(function_of(mlp()), torch_mlp, mlp_arguments())
+
+
+def test_what_would_lose_the_model_silently_is_refused():
+    function, (x, *weights) = function_of(mlp()), mlp_arguments()
+    with torch.no_grad():
+        with pytest.raises(ortbridge.OrtBridgeError, match="trace"):
+            torch.jit.trace(lambda x: function(x, *weights) + x.sum(), x)
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+            function(forward_ad.make_dual(x, torch.ones_like(x)), *weights)
 
 
 def test_a_users_session_options_are_used_and_left_alone():

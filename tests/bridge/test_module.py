@@ -221,7 +221,7 @@ def test_batch_norm_follows_torch(exported_training, option):
         assert_close(y, expected, rtol=1e-4, atol=1e-4)
         assert_close(gradients(y, [x, w, scale]), gradients(expected, [x, w, scale]), rtol=1e-3, atol=1e-3)
         assert_close(list(module.buffers()), [mean, var])
-    assert_close(onnx.numpy_helper.to_array(module.to_onnx().graph.initializer[3]), mean.numpy())
+    assert_close(onnx.numpy_helper.to_array(module.to_onnx().graph.initializer[3]).copy(), mean.numpy())
 
 
 def dropping(training=""):
