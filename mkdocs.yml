@@ -22,6 +22,7 @@ plugins:
           options:
             docstring_options:
               warn_missing_types: false
+              warn_unknown_params: false  # "X_val, y_val: ..." describes two at once
             filters: ["!^_"]
             heading_level: 3
             inherited_members: true

@@ -82,8 +82,7 @@ def _measure(parts, options):
         with tempfile.TemporaryDirectory() as folder:
             for name in _OVERHEAD_WORKLOADS:
                 _progress(f"overhead on {name}")
-                settings = replace(method.settings, gradients="ortbridge")
-                yield "overhead", overhead(workloads[name], settings, folder, method.round_seconds)
+                yield "overhead", overhead(workloads[name], method, folder)
 
 
 def _run(parser, options):

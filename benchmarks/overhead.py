@@ -7,7 +7,9 @@ call asks about hooks, and times the asking by itself.
 import contextlib
 import statistics
 import sys
+import time
 import timeit
+from dataclasses import replace
 from unittest import mock
 
 from ortbridge import _events
@@ -39,19 +41,20 @@ def _count_questions(call):
     return hooks.asked, phase.call_count
 
 
-def _seconds(statement, at_least):
-    timer = timeit.Timer(statement, globals=vars(_events))
-    number = max(1, int(at_least / timer.timeit(1)))
+def _seconds(statement, method):
+    timer = timeit.Timer(statement, timer=getattr(time, method.clock), globals=vars(_events))
+    number = max(1, int(method.round_seconds / _REPEATS / max(timer.timeit(1), 1e-6)))
     return statistics.median(timer.repeat(_REPEATS, number)) / number
 
 
-def overhead(workload, settings, folder, round_seconds):
+def overhead(workload, method, folder):
+    settings = replace(method.settings, gradients="ortbridge")  # this process has the ordinary runtime
     contender = maker(OURS, workload.kind)(workload, workload.prepare(folder), settings)
     contender.call()
     contender.warm_up()
     tests, phases = _count_questions(contender.call)
     if not tests + phases:
         raise RuntimeError(f"{workload.name} never asked about hooks, so the count has lost track of them")
-    asking = tests * _seconds("if hooks: pass", 0.005) + phases * _seconds("with phase('step', '', 0): pass", 0.005)
-    call = _seconds(contender.call, round_seconds / _REPEATS)
+    asking = tests * _seconds("if hooks: pass", method) + phases * _seconds("with phase('step', '', 0): pass", method)
+    call = _seconds(contender.call, method)
     return {"workload": workload.name, "questions": tests + phases, "asking": asking, "call": call}

@@ -149,7 +149,7 @@ def _conditions(runs):
 def markdown(runs):
     chosen = merged(runs)
     overheads = [
-        [o["workload"], duration(o["call"]), o["questions"], duration(o["asking"]), f"{o['asking'] / o['call']:.2%}"]
+        [o["workload"], duration(o["call"]), o["questions"], duration(o["asking"]), f"{o['asking'] / o['call']:.3%}"]
         for run in runs
         for o in run["overhead"]
     ]
