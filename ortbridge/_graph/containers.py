@@ -78,10 +78,17 @@ def _at(sequence: Value, position: Value) -> Type | None:
     return unwrapped(sequence.type) if sequence.type.containers else None
 
 
+def drops_axis(split: Value | None, keepdims: int) -> bool:
+    """Unlike the specification, the runtime heeds `keepdims` with a scalar split, and torch's exporter relies on it."""
+    return not keepdims and (split is None or split.rank == 0)
+
+
 @output_types("SplitToSequence")
 def _split(x: Value, split: Value | None = None, axis: int = 0, keepdims: int = 1) -> Type:
-    sizes: list[Any] = list(x.shape)
-    if split is None and not keepdims:
+    if x.type.shape is None or (split is not None and split.type.shape is None and not keepdims):
+        return wrapped(Type(x.dtype), "sequence")
+    sizes = list(x.shape)
+    if drops_axis(split, keepdims):
         del sizes[axis]
     else:
         sizes[axis] = 1 if split is None else fresh_dim()

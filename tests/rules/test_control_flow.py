@@ -183,16 +183,16 @@ NOISE = {
     "no inputs": "r = RandomUniform <shape = [64], low = 1.0, high = 2.0> ()  t = Mul (s, r)",
 }
 HOLDERS = {
-    "If": "y = If (c) <then_branch = a () => (t) {{ s = Identity (x)  {} }}, else_branch = b () => (u) {{ u = Neg (x) }}>",
+    "If": "y = If (c) <then_branch = a () => (t) {{ s = Abs (x)  {} }}, else_branch = b () => (u) {{ u = Neg (x) }}>",
     "Loop": "y = Loop (two, c, x) <body = b (int64 i, bool go, s) => (bool on, t) {{ on = Identity (go)  {} }}>",
-    "Scan": "y = Scan (x, x) <num_scan_inputs = 1, body = b (s, unused) => (t) {{ {} }}>",
+    "Scan": "y = Scan (x, steps) <num_scan_inputs = 1, body = b (s, unused) => (t) {{ {} }}>",
 }
 
 
 @pytest.mark.parametrize(("holder", "noise", "size"), list(itertools.product(HOLDERS, NOISE, ["64", "N"])))
 def test_random_numbers_are_not_drawn_again(holder, noise, size):
     """The output is the input times the noise, so the gradient must be their ratio."""
-    body = HOLDERS[holder].replace("(x, x)", "(x, steps)").format(NOISE[noise])
+    body = HOLDERS[holder].format(NOISE[noise])
     model = model_of(f"m (bool c, float[{size}] x) => (float[{size}] y) {{ {body} }}", steps=np.zeros(2, np.float32))
     x = P(64)
     y, for_x = run(ortbridge.gradient_model(model), {"c": np.array(True), "x": x, "y_grad": np.ones_like(x)})

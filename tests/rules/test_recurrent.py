@@ -6,7 +6,7 @@ import pytest
 import ortbridge
 from tests.models import run
 
-from .harness import check_model, gradients
+from .harness import S, check_model, gradients
 from .samples.recurrent import GATES, layer
 
 PARAMETERS = {
@@ -25,6 +25,12 @@ FUNCTIONS = {"RNN": 1, "GRU": 2, "LSTM": 3}
 
 def check(sample):
     check_model(*sample.model(dynamic=True), sample.step)
+
+
+def skip_if_rnn_parameters_are_per_direction():
+    one = np.ones((1, 1, 1), np.float32)
+    if run(*S("RNN", -one, one, one, hidden_size=1, activations=["LeakyRelu"]).model())[0].item() == 0:
+        pytest.skip("this runtime's RNN reads activation_alpha and activation_beta against the specification")
 
 
 @pytest.mark.parametrize("reset", [0, 1])
@@ -63,10 +69,12 @@ def test_coupled_input_and_forget_gates(peepholes):
 @pytest.mark.parametrize("op_type", GATES)
 @pytest.mark.parametrize("defaults", [False, True])
 def test_activations(op_type, name, defaults):
+    if op_type == "RNN" and defaults:
+        skip_if_rnn_parameters_are_per_direction()
     count = FUNCTIONS[op_type]
     given = zip(("activation_alpha", "activation_beta"), PARAMETERS[name], strict=True)
     options = {key: [v[0] * (1 - k / 8) for k in range(count)] for key, v in given if v and not defaults}
-    check(layer(op_type, state=True, steps=2, activations=[name] * count, **options))
+    check(layer(op_type, state=True, steps=2, step=4e-4, activations=[name] * count, **options))
 
 
 def test_each_activation_takes_the_parameters_it_needs():
@@ -74,6 +82,7 @@ def test_each_activation_takes_the_parameters_it_needs():
     check(
         layer("LSTM", "bidirectional", activations=names, activation_alpha=[0.3, 0.25, 1.5], activation_beta=[0.4, 0.7])
     )
+    skip_if_rnn_parameters_are_per_direction()
     options = {"activation_alpha": [0.9, 0.3], "activation_beta": [0.0, 0.0]}
     check(layer("RNN", "bidirectional", activations=["Tanh", "LeakyRelu"], **options))
 

@@ -72,13 +72,34 @@ def test_loop_that_reads_and_overwrites_the_sequence_it_carries():
     check(text, a=F(2), b=P(2), w=W, n=3)
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("double", np.float64), ("float16", np.float16)])
+def test_other_precisions(name, dtype):
+    text = """
+    m (float[T,N,2] x, float[N,2] h, float[2,2] w) => (float[?,2] y) {
+      rows = SplitToSequence <keepdims = 0> (x)  n = SequenceLength (rows)  start = SequenceConstruct (h)
+      final, states = Loop (n, yes, h, start) <body = b (int64 i, bool go, s, list) => (bool on, t, longer) {
+        on = Identity (go)  row = SequenceAt (rows, i)  a = MatMul (s, w)  t = Mul (a, row)
+        longer = SequenceInsert (list, t)
+      }>
+      y = ConcatFromSequence <axis = 0> (states)
+    }"""
+    feeds = {"x": F(2, 3, 2), "h": F(3, 2), "w": W, "y_grad": F(9, 2)}
+    found = run(
+        ortbridge.gradient_model(model_of(text.replace("float", name))), {k: v.astype(dtype) for k, v in feeds.items()}
+    )
+    for got, wanted in zip(found, run(ortbridge.gradient_model(model_of(text)), feeds), strict=True):
+        assert got.dtype == dtype
+        np.testing.assert_allclose(got, wanted, atol=3e-2 if dtype == np.float16 else 1e-5)
+
+
 def test_sequence_map():
     text = """
     m (float[3,2] x, float[2,2] w) => (float[?,2] y) {
       s = SplitToSequence (x, two)
-      p, q = SequenceMap (s, w, s) <body = b (float[?,2] a, float[2,2] v, float[?,2] c) => (float[?,2] d, float[?,2] e) {
-        z = MatMul (a, v)  d = Mul (z, c)  e = Exp (x)
-      }>
+      p, q = SequenceMap (s, w, s) <
+        body = b (float[?,2] a, float[2,2] v, float[?,2] c) => (float[?,2] d, float[?,2] e) {
+          z = MatMul (a, v)  d = Mul (z, c)  e = Exp (x)
+        }>
       j = ConcatFromSequence <axis = 0> (p)  k = SequenceAt (q, one)  y = Mul (j, k)
     }"""
     check(text, x=F(3, 2), w=W)

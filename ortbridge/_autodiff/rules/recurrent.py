@@ -14,6 +14,7 @@ from typing import Any
 
 from ..._graph import control
 from ..._graph.builder import op
+from ..._graph.dims import fresh_shape
 from ..._graph.ir import Value
 from ..._graph.rewriting import assume_shape
 from ..._graph.tensors import (
@@ -24,7 +25,6 @@ from ..._graph.tensors import (
     reshape,
     squeeze,
     swap_last,
-    transpose,
     unsqueeze,
     widen,
 )
@@ -80,13 +80,14 @@ class _Layer:
         layout: int = 0,
         clip: float | None = None,
     ) -> None:
+        if layout:  # an expansion has removed it from every node that was read from a model
+            raise NotImplementedError("its layout has the batch first")
         size = hidden_size or r.shape[-1]
         if not isinstance(size, int):
             raise NotImplementedError("its hidden_size is not given")
-        self.size, self._dtype, self._layout, self._clip = size, x.dtype, layout, clip
+        self.size, self._dtype, self._clip = size, x.dtype, clip
         self.reversed = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}[direction]
-        x = widen(x if x.type.shape is not None else reshape(x, [x.dim(axis) for axis in range(3)]))
-        self._x = x = transpose(x, [1, 0, 2]) if layout else x
+        self._x = x = widen(x if x.type.shape is not None else assume_shape(x, fresh_shape(3)))
         self._masks, self._has_steps = [], None
         if lengths is not None:
             lengths = assume_shape(unsqueeze(cast(lengths, INT64), [1]), (x.shape[1], 1))
@@ -119,16 +120,13 @@ class _Layer:
         """The operator's outputs, given for each direction the projected inputs and the cell."""
         shape = (self._x.shape[1], self.size)
         zeros = assume_shape(full([self._x.dim(1), self.size], 0, self._x.dtype), shape)
-        given = [transpose(v, [1, 0, 2]) if v is not None and self._layout else v for v in initial]
-        states = zip(*(self.by_direction(value, *shape) for value in given), strict=True)
+        states = zip(*(self.by_direction(value, *shape) for value in initial), strict=True)
         runs = [
             self._scan([zeros if value is None else value for value in state], inputs, cell, reverse)
             for state, (inputs, cell), reverse in zip(states, cells, self.reversed, strict=True)
         ]
-        y, *finals = (_stack(values, int(index == 0)) for index, values in enumerate(zip(*runs, strict=True)))
-        if self._layout:
-            y, finals = transpose(y, [2, 0, 1, 3]), [transpose(value, [1, 0, 2]) for value in finals]
-        return [cast(value, self._dtype) for value in (y, *finals)]
+        y, *finals = zip(*runs, strict=True)
+        return [cast(value, self._dtype) for value in (_stack(y, 1), *(_stack(final, 0) for final in finals))]
 
     def _scan(self, state: list[Value], inputs: list[Value], cell: _Cell, reverse: int) -> list[Value]:
         def step(old: list[Value], slices: list[Value]) -> tuple[list[Value], list[Value]]:
@@ -165,15 +163,15 @@ def rnn(
     h0: Value | None = None,
     *,
     activations: Sequence[str] = ("Tanh", "Tanh"),
-    activation_alpha: Sequence[float] = (0.0, 0.0),
-    activation_beta: Sequence[float] = (0.0, 0.0),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
     **attrs: Any,
 ) -> list[Value]:
     layer = _Layer(x, r, lengths, **attrs)
+    functions = _activations(activations, activation_alpha, activation_beta)
 
     def direction(index: int, w: Value, r: Value, wb: Value | None, rb: Value | None) -> tuple[list[Value], _Cell]:
-        # Unlike the gated layers, this one has an alpha and a beta for every direction.
-        (f,) = _activations([activations[index]], activation_alpha[index:], activation_beta[index:])
+        f = functions[index]
         return [layer.project(w, _plus(wb, rb))], lambda h, z: [f(layer.clipped(h[0] @ swap_last(r) + z[0]))]
 
     return layer.run([h0], [direction(index, *weights) for index, weights in enumerate(layer.weights(w, r, b, 1))])
@@ -199,7 +197,8 @@ def gru(
 
     def direction(index: int, *weights: Any) -> tuple[list[Value], _Cell]:
         f, g = functions[2 * index : 2 * index + 2]
-        w, r, wb, rb = ([None, None] if v is None else _parts(v, [2 * n, n], axis=0) for v in weights)
+        halves: list[Any] = [[None, None] if v is None else _parts(v, [2 * n, n], axis=0) for v in weights]
+        w, r, wb, rb = halves  # each for the two gates, then for the candidate
         inner_bias, outer_bias = (rb[1], wb[1]) if linear_before_reset else (None, _plus(wb[1], rb[1]))
 
         def cell(state: list[Value], inputs: list[Value]) -> list[Value]:

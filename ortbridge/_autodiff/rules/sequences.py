@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._graph import control
 from ..._graph.builder import op
-from ..._graph.containers import is_optional
+from ..._graph.containers import drops_axis, is_optional
 from ..._graph.ir import Value
 from ..._graph.tensors import scalar, wrap_indices, zeros_like
 from ..cotangents import only_at, zero
@@ -39,7 +39,7 @@ def erase(g: Value, y: Value, sequence: Value, position: Value | None = None) ->
 @gradient("SplitToSequence")
 def split(g: Value, y: Value, x: Value, sizes: Value | None = None, *, axis: int, keepdims: int) -> Value:
     def joined() -> list[Value]:
-        return [op.ConcatFromSequence(g, axis=axis, new_axis=int(sizes is None and not keepdims))]
+        return [op.ConcatFromSequence(g, axis=axis, new_axis=int(drops_axis(sizes, keepdims)))]
 
     # The runtime cannot join an empty sequence.
     return control.cond(scalar(x.dim(axis)) > 0, joined, lambda: [zero(x)])[0]
