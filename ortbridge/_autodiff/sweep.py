@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from onnx import TensorProto
 
 from .._graph.attributes import schema_of
 from .._graph.dims import contradict, describe
-from .._graph.expansions.registry import keyword_arguments
+from .._graph.expansions.registry import KEPT_WHOLE, keyword_arguments
 from .._graph.ir import Graph, Node, Origin, Value, building, next_serial, ordered_nodes, placeholder
 from .._graph.rewriting import adopt, alias, assume_shape, inline
 from .._graph.tensors import cast, sum_to
 from .._graph.tracing import function_body
 from .._graph.types import FLOAT, UNDEFINED, dtype_name
-from ..errors import ModelError
+from ..errors import ModelError, OrtBridgeError
 from . import cotangents
 from .refusals import Blocked, Blocker
 from .registry import (
@@ -114,7 +115,7 @@ class _Sweep:
     def _lower(self, node: Node) -> list[Value] | None:
         key = (node.domain, node.op_type)
         try:
-            with building(origin=node.origin):
+            with building(origin=node.origin), _refusing_invalid(node):
                 if (lowering := LOWERINGS.get(key)) and lowering.takes_node:
                     result = lowering.function(node, [value in self._active for value in node.inputs])
                 elif lowering:
@@ -147,8 +148,9 @@ class _Sweep:
             origin = node.origin or Origin(node.op_type, node.op_type)
             with building(origin=origin._replace(direction="backward") if origin.direction == "forward" else origin):
                 try:
-                    for value, gradient in self._apply_rule(node, arriving):
-                        accumulate(value, gradient)
+                    with _refusing_invalid(node):
+                        for value, gradient in self._apply_rule(node, arriving):
+                            accumulate(value, gradient)
                 except (NotImplementedError, NotDifferentiableError, Blocked) as error:
                     blockers += reversed(Blocker.explain(node, origin, error))
                     # Stand-ins let the sweep go on to find the blockers further up.
@@ -191,6 +193,17 @@ class _Sweep:
             if gradient is not None:
                 pairs.append((value, _fitted(gradient, node, index, rule.broadcasts)))
         return pairs
+
+
+@contextmanager
+def _refusing_invalid(node: Node) -> Iterator[None]:
+    """Our rules assume a valid node with known types. What a user's own rule raises is theirs to see."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        if isinstance(error, OrtBridgeError) or (node.domain, node.op_type) in KEPT_WHOLE:
+            raise
+        raise NotImplementedError(f"its inputs or attributes are invalid or of unknown type ({error!r})") from error
 
 
 def _as_float(value: Any) -> Any:

@@ -15,13 +15,13 @@ from ..errors import ModelError, OrtBridgeError
 from . import attributes, control
 from .attributes import Schema, node_proto, schema_of
 from .builder import emit
-from .dims import forget_symbols
+from .dims import Shape, fresh_shape
 from .expansions.registry import EXPANSIONS, KEPT_WHOLE, keyword_arguments
 from .inference import can_infer
 from .ir import Graph, Node, Origin, Value, building, constant, context, placeholder
 from .protos import domain_of, in_running_order, label, printable, unknown_name
 from .reading import read_tensor
-from .rewriting import alias
+from .rewriting import alias, assume_shape
 from .source import Source
 from .tensors import reshape
 from .types import UNDEFINED, Type, type_from_proto, type_to_proto
@@ -67,7 +67,9 @@ def placeholders(source: Source, stored: Sequence[str] = ()) -> dict[str, Value]
 def function_body(node: Node) -> list[Value] | None:
     """The outputs of a standard operator, computed by the function that defines it; None if it has none."""
     schema = schema_of(node.op_type, node.domain)
-    return schema and _Tracer().standard_function(schema, list(node.inputs), dict(node.attrs), len(node.outputs))
+    if schema is None:
+        return None
+    return _Tracer().standard_function(schema, list(node.inputs), dict(node.attrs), len(node.outputs))
 
 
 @dataclass
@@ -271,12 +273,19 @@ class _Tracer:
             raise NotImplementedError("opset 8's sequence_lens is not supported; export with opset 9 or newer")
         state = len(inputs) - attrs.pop("num_scan_inputs")
 
+        def ranked(values: list[Value]) -> list[Value]:
+            """The runtime needs the rank of each state and result, and holds the body to those it declares."""
+            return [
+                value if value.type.shape is not None else assume_shape(value, _declared_rank(body.output[i].type))
+                for i, value in enumerate(values)
+            ]
+
         def step(carried: list[Value], slices: list[Value]) -> tuple[list[Value], list[Value]]:
-            results = run(body, *carried, *slices)
+            results = ranked(run(body, *carried, *slices))
             return results[:state], results[state:]
 
         def scan(values: list[Value], **options: Any) -> list[Value]:
-            finals, stacks = control.scan(values[:state], values[state:], step, **options)
+            finals, stacks = control.scan(ranked(values[:state]), values[state:], step, **options)
             return finals + stacks
 
         if batched:
@@ -313,5 +322,9 @@ def _declared(scope: _Scope, name: str) -> Type:
     """What the file says of an unknown operator's output. Its sizes may be stale, so only the rank counts."""
     if name not in scope.declared:
         return Type(UNDEFINED)
-    type_ = type_from_proto(scope.declared[name])
-    return type_.with_shape(forget_symbols(type_.shape and ("",) * len(type_.shape)))
+    return type_from_proto(scope.declared[name]).with_shape(_declared_rank(scope.declared[name]))
+
+
+def _declared_rank(proto: TypeProto) -> Shape | None:
+    shape = type_from_proto(proto).shape
+    return None if shape is None else fresh_shape(len(shape))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TensorProto, TypeProto, helper
 
+from ..errors import ModelError
 from .dims import Shape, fresh_dim
 
 UNDEFINED: int = TensorProto.UNDEFINED
@@ -87,6 +88,8 @@ def type_to_proto(type_: Type, *, symbols: bool = True) -> TypeProto:
         for size in type_.shape:
             dim = inner.tensor_type.shape.dim.add()
             if isinstance(size, int):
+                if size >= 2**63:
+                    raise ModelError(f"the model computes a tensor with a size of {size:,}, which no runtime can hold")
                 dim.dim_value = size
             elif symbols:
                 dim.dim_param = size
