@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ortbridge
+import ortbridge._graph.expansions  # registers the output types
 from ortbridge._graph.builder import emit
 from ortbridge._graph.ir import placeholder
 from ortbridge._graph.types import FLOAT, Type

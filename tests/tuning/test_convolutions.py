@@ -3,6 +3,7 @@
 from collections import Counter
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 
 from ortbridge._autodiff.sweep import vjp
@@ -35,10 +36,10 @@ def kinds(graph):
     return Counter(node.kind for node in graph.nodes())
 
 
-def assert_same_results(graph, tuned):
+def assert_same_results(graph, tuned, target=TARGET):
     rng = np.random.default_rng(0)
     feeds = [rng.standard_normal(x.shape).astype(numpy_dtype(x.dtype)) for x in graph.inputs]
-    for got, expected in zip(Session(tuned, TARGET).run(feeds), Session(graph, TARGET).run(feeds), strict=True):
+    for got, expected in zip(Session(tuned, target).run(feeds), Session(graph, TARGET).run(feeds), strict=True):
         assert np.isfinite(expected).all()
         np.testing.assert_allclose(got, expected, rtol=0, atol=2e-5 * np.abs(expected).max(), strict=True)
 
@@ -160,6 +161,22 @@ def test_a_convolution_takes_in_the_sum_and_relu_that_only_it_feeds():
     assert (kinds(tuned)["Relu"], kinds(tuned)["Add"], kinds(tuned)[f"{DOMAIN}.Conv"]) == (1, 0, 2)
 
 
+@needs_blocks
+def test_only_gradients_out_of_convolutions_are_masked_by_products():
+    def residual(x, w):
+        for _ in range(3):
+            x = op.Relu(x + op.Conv(op.Relu(op.Conv(x, w)), w))
+        return x
+
+    def with_infinite_slopes(x, w):
+        features = op.Relu(op.Conv(x, w))
+        return op.Conv(features, w), op.Sqrt(op.Clip(features, 0, 6))
+
+    shapes = (2, 16, 3, 3), (16, 16, 1, 1)
+    assert check_blocked(residual, *shapes)["Where"] == 1
+    check_blocked(with_infinite_slopes, *shapes)
+
+
 def test_the_plain_graph_runs_where_blocks_do_not_apply(monkeypatch):
     def domains(graph, target=TARGET):
         return {node.domain for node in block_convolutions(with_gradients(graph), target).nodes()}
@@ -206,4 +223,5 @@ def test_all_passes_together(passes):
     for apply in passes:
         tuned = apply(tuned, TARGET)
     assert_same_results(with_gradients(graph), tuned)
+    assert_same_results(with_gradients(graph), tuned, Target(sess_options=ort.SessionOptions()))  # optimiser on
     assert not block_size() or not kinds(tuned)["Conv"]

@@ -5,6 +5,7 @@ The runtime does this itself only for constant weights, and never for gradients.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -18,8 +19,12 @@ from . import direct
 from .followers import follow
 from .geometry import Convolution, as_weight_gradient, has_fitting_weights, window_of
 from .layout import DOMAIN, Layouts, block_size, image_shape, is_image, kernel, sizes_of
+from .masks import multiply_by_masks
 from .weight_gradients import weight_gradient
 from .winograd import Winograd, best_tile
+
+# A blocked ConvTranspose takes a kernel call for each position within a stride.
+_MOST_PHASES = 9
 
 
 def block_convolutions(graph: Graph, target: Target) -> Graph:
@@ -27,7 +32,7 @@ def block_convolutions(graph: Graph, target: Target) -> Graph:
         return graph
     if not block_size():
         return graph
-    return simplify(rewrite(graph, _Blocker()), target)
+    return simplify(rewrite(multiply_by_masks(graph), _Blocker()), target)
 
 
 def fuse_into_convolutions(graph: Graph, target: Target) -> Graph:
@@ -59,10 +64,13 @@ class _Blocker:
         window = window_of(node)
         if window is None or not has_fitting_weights(node):
             return None
-        (x, w, bias), y, group = (*node.inputs, None)[:3], node.outputs[0], node.attrs.get("group", 1)
+        (x, w), y, group = node.inputs[:2], node.outputs[0], node.attrs.get("group", 1)
+        bias = node.inputs[2] if len(node.inputs) > 2 else None
         if node.kind == "ConvTranspose":
             c = Convolution.between(y, x, window, group)
-            return self._layouts.plain(self._transposed(c, x, w, bias), y) if c and _fills_a_block(c.inputs) else None
+            if c is None or not _fills_a_block(c.inputs) or math.prod(window.strides) > _MOST_PHASES:
+                return None
+            return self._layouts.plain(self._transposed(c, x, w, bias), y)
         if found := as_weight_gradient(node, window):
             return self._weight_gradient(*found, y) if _fills_a_block(found[2].outputs) else None
         c = Convolution.between(x, y, window, group)

@@ -83,7 +83,7 @@ def as_weight_gradient(node: Node, window: Window) -> tuple[Value, Value, Convol
         return None
     swapped = replace(window, kernel=sizes_of(node.outputs[0])[2:], strides=window.dilations, dilations=window.strides)
     convolution = Convolution.between(x, g, swapped, group)
-    return convolution and (x, g, convolution)
+    return None if convolution is None else (x, g, convolution)
 
 
 def _before_swap(value: Value, batch: int, channels: int) -> Value | None:

@@ -67,21 +67,23 @@ def _images_as_channels(c: Convolution, x: Value, g: Value) -> Value:
     g = reshape(g, [c.batch, outputs // block_size(), c.counts[0], c.counts[1] * block_size()])
     steps = [window.dilations[0], window.dilations[1] * lanes]
     flat = Window(c.counts, [window.strides[0], 1], steps, [top, 0], [bottom, 0])
-
-    def share(images: np.ndarray) -> Value:
-        filters = reshape(_blocks_first(g, images), [outputs, len(images), *c.counts])
-        return convolve(_blocks_first(x, images), filters, flat)
-
     # A whole block of channels would be taken for blocked input.
     chunks = np.array_split(np.arange(c.batch), -(-c.batch // (block_size() - 1)))
-    summed = unblock(reduce(op.Add, map(share, chunks)), c.outputs)
-    rows, columns = sizes_of(summed)[2:]
-    taps = reshape(summed, [blocks, c.outputs, rows, columns // lanes, lanes])
-    spans = [c.window.kernel[0], c.window.spans[1]]
-    if [rows, columns // lanes] != list(c.window.kernel):
-        taps = op.Slice(taps, [0, 0], spans, [2, 3], [1, c.window.dilations[1]])
-    w = reshape(transpose(taps, [1, 0, 4, 2, 3]), [c.outputs, blocks * lanes, *c.window.kernel])
-    return crop(w, [c.outputs, c.inputs])
+    filters = [reshape(_blocks_first(g, images), [outputs, len(images), *c.counts]) for images in chunks]
+
+    def adjacent_taps(first: int, count: int) -> Value:
+        length = (window.spans[1] + count - 1) * lanes
+        strip = crop(x, [c.batch, blocks, height, length], [0, 0, 0, first * lanes]) if count < columns else x
+        shares = [convolve(_blocks_first(strip, images), f, flat) for images, f in zip(chunks, filters, strict=True)]
+        return crop(unblock(reduce(op.Add, shares), c.outputs), [blocks, c.outputs, rows, count * lanes])
+
+    (rows, columns), dilation = c.window.kernel, c.window.dilations[1]
+    if dilation == 1:
+        taps = adjacent_taps(0, columns)
+    else:
+        taps = op.Concat(*(adjacent_taps(column * dilation, 1) for column in range(columns)), axis=3)
+    w = transpose(reshape(taps, [blocks, c.outputs, rows * columns, lanes]), [1, 0, 3, 2])
+    return crop(reshape(w, [c.outputs, blocks * lanes, rows, columns]), [c.outputs, c.inputs])
 
 
 def _from_patches(c: Convolution, x: Value, g: Value) -> Value:

@@ -91,9 +91,10 @@ class _Side(NamedTuple):
         return reshape(x, [batch, channels, height, width])
 
 
-def _product(a: Value, b: Value, rows: int, columns: int, **flags: int) -> Value:
-    types = [Type(FLOAT, (a.shape[0], rows, columns))]
-    return emit("FusedMatMul", [a, b], flags, domain="com.microsoft", types=types)[0]
+def _product(a: Value, b: Value, transA: int = 0, transB: int = 0) -> Value:
+    shape = (*a.shape[:-2], a.shape[-2 + transA], b.shape[-1 - transB])
+    flags = {"transA": transA, "transB": transB}
+    return emit("FusedMatMul", [a, b], flags, domain="com.microsoft", types=[Type(FLOAT, shape)])[0]
 
 
 class Winograd:
@@ -112,7 +113,7 @@ class Winograd:
 
     def _filters(self, w: Value) -> Value:
         c = self._c
-        evaluated = op.Gemm(literal(self._filter), reshape(w, [c.outputs * c.inputs, 9]), transB=1)
+        evaluated = _product(literal(self._filter), reshape(w, [c.outputs * c.inputs, 9]), transB=1)
         return reshape(evaluated, [len(self._filter), c.outputs, c.inputs])
 
     def _gradient_tiles(self, g: Value) -> Value:
@@ -121,14 +122,13 @@ class Winograd:
         return self._evaluated[g, self._tile]
 
     def forward(self, x: Value, w: Value) -> Value:
-        tiles = self._input.evaluate(x)
-        return self._output.assemble(_product(tiles, self._filters(w), sizes_of(tiles)[1], self._c.outputs, transB=1))
+        return self._output.assemble(_product(self._input.evaluate(x), self._filters(w), transB=1))
 
     def transposed(self, g: Value, w: Value) -> Value:
         return self._input.assemble(self._gradient_tiles(g) @ self._filters(w))
 
     def weight_gradient(self, x: Value, g: Value) -> Value:
         c = self._c
-        evaluated = _product(self._gradient_tiles(g), self._input.evaluate(x), c.outputs, c.inputs, transA=1)
+        evaluated = _product(self._gradient_tiles(g), self._input.evaluate(x), transA=1)
         w = op.Gemm(reshape(evaluated, [len(self._filter), c.outputs * c.inputs]), literal(self._filter), transA=1)
         return reshape(w, [c.outputs, c.inputs, 3, 3])
