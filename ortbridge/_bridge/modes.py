@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -56,9 +56,7 @@ class ModeSwitch:
             return self._batch_norm(is_nested, attrs, *inputs)
         return None
 
-    def _dropout(
-        self, is_nested: bool, x: Value, ratio: Any = None, training: Value | None = None
-    ) -> list[Value] | None:
+    def _dropout(self, is_nested: bool, x: Value, ratio: Any = None, training: Any = None) -> list[Value] | None:
         is_switched = training is not None and training.data is None  # by an input, which decides
         in_file = training is not None and (is_switched or bool(training.data))
         if not is_switched and not {"file": in_file, "train": True, "eval": False}[self._mode.dropout]:
@@ -91,7 +89,7 @@ class ModeSwitch:
         return [y, *running, batch_mean, 1 / op.Sqrt(batch_var + epsilon)]
 
 
-def _refuse_nested(option: str) -> None:
+def _refuse_nested(option: str) -> NoReturn:
     origin = context().origin
     raise UnsupportedOperatorError(
         f"node {origin and origin.node!r} is inside an If, Loop or Scan, where {option} cannot be put in training "

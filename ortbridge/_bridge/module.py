@@ -134,7 +134,7 @@ class OnnxModule(nn.Module):
         if by_name or len(inputs) != len(self._source.inputs):
             inputs = _arrange(self.input_names, inputs, by_name)
         function, parameters = self._function(), self._parameters
-        held = [parameters[key] if key in parameters else getattr(self, key) for key in self._keys.values()]
+        held: list[Any] = [parameters[key] if key in parameters else getattr(self, key) for key in self._keys.values()]
         if function.updates:
             # The call saves its inputs, and the buffers are about to change.
             updated = {name for name, _ in function.updates}

@@ -18,7 +18,7 @@ from .ir import context
 class Schema:
     """The parts of ONNX's schema that we read often; its own accessors copy on every call."""
 
-    onnx: onnx.defs.OpSchema
+    onnx: Any  # an OpSchema, whose type stubs are incomplete
     input_type_names: tuple[str, ...]
     attribute_types: Mapping[str, Any]
     defaults: Mapping[str, Any]

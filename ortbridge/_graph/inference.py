@@ -139,7 +139,7 @@ def _variadic(*xs: Value) -> Type:
 
 @output_types("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 def _comparison(a: Value, b: Value) -> Type:
-    return Type(BOOL, _variadic(a, b).shape)
+    return Type(BOOL, broadcast_shapes([a.type.shape, b.type.shape]))
 
 
 @output_types("Pow")

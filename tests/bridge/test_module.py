@@ -24,7 +24,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 def assert_is_the_mlp(module, call=None, rows=5):
     x, weights = leaf(rows, 3), list(module.parameters())
-    y, expected = (call or module)(x), torch_mlp(x, *weights)
+    y, expected = (module if call is None else call)(x), torch_mlp(x, *weights)
     assert_close(y, expected)
     wanted = [x, *(w for w in weights if w.requires_grad)]
     assert_close(gradients(y, wanted), gradients(expected, wanted))

@@ -59,8 +59,8 @@ def _normalisation(node: Node, is_private: _IsPrivate) -> Value | None:
     difference, root = made_by(centred, "Sub"), made_by(deviation, "Sqrt")
     if node.kind != "Div" or difference is None or root is None:
         return None
-    x = difference.inputs[0]
-    if _mean_of(difference.inputs[1]) is not x or not same_shape(x, node.outputs[0]):
+    x: Value = difference.inputs[0]
+    if not same_shape(x, node.outputs[0]) or _mean_of(difference.inputs[1]) is not x:
         return None
     for variance, epsilon in _either_way(root.inputs[0], "Add"):
         square = made_by(_mean_of(variance), "Mul")

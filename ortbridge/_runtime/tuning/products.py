@@ -87,12 +87,9 @@ def _as_gemm(node: Node, is_private: _IsPrivate) -> Value | None:
                 inputs[position], attrs[flag] = flip.inputs[0], 1 - node.attrs.get(flag, 0)
         if node.kind == "Gemm" and not attrs:
             return None
-        product = _gemm(node, inputs, **attrs)
-        return (
-            product
-            if y.rank == 2
-            else reshape(product, [*node.inputs[0].dims()[:-1], inputs[1].dim(1 - attrs.get("transB", 0))])
-        )
+        rows = _gemm(node, inputs, **attrs)
+        columns = inputs[1].dim(1 - attrs.get("transB", 0))
+        return rows if y.rank == 2 else reshape(rows, [*node.inputs[0].dims()[:-1], columns])
 
     def bare_product(value: Value) -> tuple[Node, Callable[[Value], Value]] | None:
         """The Gemm that only this value's reader needs, and how its rows were unfolded."""
