@@ -111,7 +111,7 @@ def test_common_layers_leave_no_plain_convolution(x, w, attrs):
 )
 def test_many_channels_on_small_images_become_matrix_products(x, outputs, pads):
     found = check_blocked(lambda x, w, b: op.Conv(x, w, b, pads=pads), x, (outputs, x[1], 3, 3), (outputs,))
-    assert found["com.microsoft.FusedMatMul"] == 2
+    assert found["com.microsoft.FusedMatMul"] and not found["Conv"] and not found["ConvTranspose"]
 
 
 def batch_norm(x, scale, shift):
