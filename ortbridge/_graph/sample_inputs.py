@@ -19,7 +19,7 @@ _Use = tuple[Node, int]
 # Operators whose output holds elements of their first input.
 _REARRANGING = frozenset(
     {"Cast", "CastLike", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze"}
-    | {"Tile", "Transpose", "Unsqueeze"}
+    | {"Tile", "Transpose", "Unsqueeze", "ArrayFeatureExtractor"}
 )
 _NEEDS_POSITIVE = {
     *((op_type, 0) for op_type in ("Log", "Sqrt", "Pow", "Reciprocal", "ReduceLogSum", "Bernoulli")),
@@ -28,6 +28,7 @@ _NEEDS_POSITIVE = {
     *(("QuantizeLinear", 1), ("DequantizeLinear", 1)),
 }
 _NEEDS_ONES = {("Div", 1), ("Mod", 1), ("Expand", 1), ("Tile", 1), ("ConstantOfShape", 0), ("TopK", 1), ("Range", 2)}
+_CATEGORIES = ("cats_strings", "cats_int64s", "keys_strings", "keys_int64s", "keys_floats")
 _SEQUENCE_LENGTH = _TRIP_COUNT = 3
 
 
@@ -50,6 +51,8 @@ def sample_inputs(source: Source, dims: Dims | None = None, seed: int = 0) -> di
         uses = list(_final_uses(fed[name], readers)) if name in fed else []
         count = _SEQUENCE_LENGTH if "sequence" in type_.containers else 1
         arrays = [_sample(name.lower(), type_.dtype, shapes[name], uses, rng) for _ in range(count)]
+        if name in fed and not type_.containers:
+            _fill_categories(arrays[0], fed[name], readers, rng)
         inputs[name] = arrays if "sequence" in type_.containers else arrays[0]
     return inputs
 
@@ -69,11 +72,30 @@ def _final_uses(value: Value, readers: Mapping[Value, list[_Use]]) -> Iterator[_
     pending, seen = [value], {value}
     while pending:
         for node, index in readers.get(pending.pop(), ()):
-            if (node.kind in _REARRANGING and index == 0) or node.kind == "Concat":
+            if (node.op_type in _REARRANGING and index == 0) or node.kind == "Concat":
                 pending.extend(output for output in node.outputs if output not in seen)
                 seen.update(node.outputs)
             else:
                 yield node, index
+
+
+def _fill_categories(
+    array: np.ndarray, value: Value, readers: Mapping[Value, list[_Use]], rng: np.random.Generator
+) -> None:
+    """Give an input, or each column that is picked from it, values that its encoder knows."""
+    parts = [(array, value)]
+    for node, index in readers.get(value, ()):
+        picks_column = node.op_type == "ArrayFeatureExtractor" or (node.kind == "Gather" and node.attrs.get("axis"))
+        picked = node.inputs[1].data if picks_column and index == 0 and array.ndim == 2 else None
+        if picked is not None and picked.size == 1 and -array.shape[1] <= picked.item() < array.shape[1]:
+            parts.append((array[:, picked.item()], node.outputs[0]))
+    for part, read_as in parts[1:] or parts:
+        for node, _ in _final_uses(read_as, readers):
+            known = next((node.attrs[key] for key in _CATEGORIES if len(node.attrs.get(key, ()))), None)
+            if known is not None and node.op_type in ("OneHotEncoder", "LabelEncoder"):
+                words = [item.decode() if isinstance(item, bytes) else item for item in known]
+                if isinstance(words[0], str) == (array.dtype == object):
+                    part[...] = rng.choice(words, part.shape)
 
 
 def _sample(name: str, dtype: int, shape: tuple[int, ...], uses: list[_Use], rng: np.random.Generator) -> np.ndarray:

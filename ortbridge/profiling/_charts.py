@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -72,15 +72,21 @@ def draw_operators(rows: Iterable[Row], time_axes: Any, count_axes: Any, title: 
                 bars[f"({len(rest)} others)"] = sum((amounts[op_type] for op_type in rest), Counter())
             _draw_bars(axes, bars)
             axes.set(xlabel=unit, title=name)
+    if count_axes is not None:
+        count_axes.locator_params(axis="x", integer=True)
     first = count_axes if time_axes is None else time_axes
     if len(first.containers) > 1:
         first.legend(frameon=False, loc="lower right")
 
 
+def _in_order(directions: Collection[str]) -> list[str]:
+    return [name for name in COLOURS if name in directions] + sorted(set(directions) - set(COLOURS))
+
+
 def _draw_bars(axes: Any, bars: Mapping[str, Mapping[str, float]]) -> None:
     present = {direction for amounts in bars.values() for direction in amounts}
     left = [0.0] * len(bars)
-    for direction in [name for name in COLOURS if name in present] + sorted(present - set(COLOURS)):
+    for direction in _in_order(present):
         widths = [amounts.get(direction, 0) for amounts in bars.values()]
         colour = COLOURS.get(direction or "forward", _OTHER_COLOUR)
         axes.barh(range(len(bars)), widths, left=left, color=colour, label=plain(direction))
@@ -98,10 +104,12 @@ def draw_timeline(recording: Recording, axes: Any) -> None:
         event = phase.event
         label = f"{event.source}.{event.name}" if several else event.name
         lanes[label, event.name].append((event.start, event.duration))
+    by_direction = defaultdict(list)
     for kernel in recording.kernels:
         if kernel.own == kernel.span.duration:  # a loop would cover the kernels inside it
-            direction = kernel.origin.direction
-            lanes[f"{direction} kernels", direction].append(kernel.span[:2])
+            by_direction[kernel.origin.direction].append(kernel.span[:2])
+    for direction in _in_order(by_direction):
+        lanes[f"{direction} kernels", direction] = by_direction[direction]
     for load in recording.loads:
         lanes["profiler", ""].append(load[:2])
     gap = (recording.end - recording.start) / _TIMELINE_RESOLUTION

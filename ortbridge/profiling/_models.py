@@ -17,7 +17,7 @@ from .._graph.sample_inputs import sample_inputs
 from .._graph.sample_sizes import Dims
 from .._graph.source import Source
 from .._graph.tracing import look_up, trace
-from .._graph.types import STRING, UNDEFINED, Type, numpy_dtype
+from .._graph.types import STRING, UNDEFINED, Type, dtype_name, numpy_dtype
 from .._graph.weights import default_weights
 from .._runtime.session import Session
 from .._runtime.target import Target, make_target
@@ -77,6 +77,12 @@ def run_profiled(
     tensors = trace(source, given)
     graph = Graph(list(given.values()), [look_up(tensors, name) for name in source.output_names], source.opsets)
     values = list(arrays.values())
+    for name, value in zip([*given, *source.output_names], [*graph.inputs, *graph.outputs], strict=True):
+        if value.is_tensor and not _fits_an_array(value):
+            raise ModelError(
+                f"{name!r} holds {dtype_name(value.dtype)}, which ONNX Runtime cannot exchange with numpy; "
+                "run the model as an OnnxModule inside a Profiler"
+            )
     if not backward:
         session = Session(tune(graph, target), target)
         with profiler:

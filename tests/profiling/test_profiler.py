@@ -326,6 +326,11 @@ def test_a_backward_pass_needs_something_to_differentiate():
         profile_model(parse("g (int64[2] x) => (int64[2] y) { y = Neg(x) }"), backward=True)
 
 
+def test_a_type_that_numpy_lacks_gets_a_way_out():
+    with pytest.raises(ModelError, match=r"'x' holds bfloat16.*OnnxModule"):
+        profile_model(parse("g (bfloat16[2] x) => (float[2] y) { y = Cast<to=1>(x) }"))
+
+
 def test_misuse_is_explained():
     with Profiler() as profiler:
         with pytest.raises(InputError, match="already running"), Profiler():

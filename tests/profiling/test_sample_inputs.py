@@ -89,3 +89,13 @@ def test_a_sequence_is_a_list_and_the_seed_decides_the_values():
 def test_wrong_dimensions_are_refused(dims, message):
     with pytest.raises(InputError, match=message):
         sampled(parse("g (float[batch, 3] x) => (float[] y) { y = Relu(x) }"), dims)
+
+
+@pytest.mark.parametrize("columns", [[["a"], ["b"]], [["a", "x"], ["b", "y"]], [[10, 500], [20, 700]]])
+def test_each_column_holds_categories_that_its_encoder_knows(columns):
+    skl2onnx = pytest.importorskip("skl2onnx")
+    preprocessing = pytest.importorskip("sklearn.preprocessing")
+    data = np.array(columns)
+    model = skl2onnx.to_onnx(preprocessing.OneHotEncoder().fit(data), data, target_opset=18)
+    made_up = sampled(model, {"X:0": 40})["X"]
+    assert [set(column) for column in made_up.T] == [set(column) for column in data.T]
