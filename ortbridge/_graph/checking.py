@@ -33,6 +33,9 @@ def check_model(model: ModelProto) -> None:
     functions = {(f.domain, f.name) for f in model.functions}
     for item in model.graph.input:
         _check_input(item.name, item.type)
+    for item in (*model.graph.input, *model.graph.output):
+        _require_text(*(dim.dim_param for dim in item.type.tensor_type.shape.dim))
+    _require_text(*(entry.key for entry in model.metadata_props))
     opsets = _opsets(model.opset_import)
     for scope in scopes(model):
         _check_names(scope)

@@ -43,7 +43,11 @@ def _rename_model(model: ModelProto, replace: Mapping[str, str]) -> None:
     _rename_graph(model.graph, replace)
     for entry in model.metadata_props:
         if entry.key.startswith("ortbridge."):  # add_loss_output records tensor names here
-            entry.value = replace.get(entry.value, entry.value)
+            output, _, attribute = entry.value.rpartition(".")
+            if entry.value in replace:
+                entry.value = replace[entry.value]
+            elif entry.value not in names and output in replace:  # coefficients are named after an output
+                entry.value = f"{replace[output]}.{attribute}"
 
 
 def _rename_graph(graph: GraphProto, replace: Mapping[str, str]) -> None:

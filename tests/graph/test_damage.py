@@ -48,7 +48,8 @@ MODELS = [
             flag = Greater(trips, zero)
             b = If(flag) <then_branch = t () => (float[N, 3] y) {{ y = Mul(a, w) }},
                 else_branch = e () => (float[N, 3] z) {{ z = Neg(a) }}>
-            Y = Scan<num_scan_inputs = 1, body = s (float[N, 3] h, float v) => (float[N, 3] r) {{ r = Add(h, v) }}>(b, w)
+            Y = Scan<num_scan_inputs = 1, body = s (float[N, 3] h, float v) => (float[N, 3] r) {{
+                r = Add(h, v) }}>(b, w)
         }}
         <domain: "local", opset_import: ["": 18]>
         Scale <by> (x) => (y) {{ c = Constant<value_float: float = @by>() y = Mul(x, c) }}""",
@@ -127,7 +128,13 @@ def outcome(data):
     except Exception:
         return "not runnable"
     seeds = {item.name: np.ones_like(y) for item, y in zip(derived.graph.input[1:], expected, strict=False)}
-    for got, wanted in zip(run(derived, {"X": X} | seeds), expected, strict=False):
+    try:
+        results = run(derived, {"X": X} | seeds)
+    except Exception as error:
+        if "Failed to allocate" not in str(error):
+            raise
+        return "not runnable"  # under the cap, with sizes that the damage made huge
+    for got, wanted in zip(results, expected, strict=False):
         np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-5, strict=True)
     return "right"
 

@@ -124,6 +124,20 @@ def test_an_unusual_file_acts_like_a_clean_one(change):
     assert module.to_onnx().SerializeToString() == model.SerializeToString() == before
 
 
+def test_a_scan_over_an_input_without_a_shape():
+    body = "s (float[N, 2] h, float v) => (float[N, 2] r) { r = Add(h, v) }"
+    model = parse(f"g (float[] X) => (float[N, 2] Y) {{ Y = Scan<num_scan_inputs = 1, body = {body}>(X, B) }}", B=B)
+    y, gradient = run(ortbridge.gradient_model(model), {"X": G, "Y_grad": G})
+    np.testing.assert_allclose(y, G + B.sum(), atol=1e-6)
+    np.testing.assert_array_equal(gradient, G)
+
+
+def test_an_unknown_operator_is_named_even_if_it_hides_a_type():
+    text = "g (float[1, 1, 4] X) => (float[1, 1, 3] Y) { a = my.Op(X) Y = MaxPool<kernel_shape = [2]>(a) }"
+    with pytest.raises(ortbridge.UnsupportedOperatorError, match=r"my\.Op"):
+        ortbridge.gradient_model(parse(text, domains={"my": 1}))
+
+
 def test_an_unused_input():
     model = dense()
     model.graph.input.append(helper.make_tensor_value_info("spare", TensorProto.FLOAT, [2]))

@@ -45,6 +45,12 @@ def test_subgraphs_follow_and_functions_keep_their_own_names():
     np.testing.assert_allclose(run(renamed, {"in": G})[0], 2 * G * B)
 
 
+def test_recorded_names_follow():
+    model = dense()
+    onnx.helper.set_model_props(model, {"ortbridge.loss": "p", "ortbridge.mirrored.0": "p.coefficients", "note": "p"})
+    assert [e.value for e in onnx_rename_names(model, {"p": "q"}).metadata_props] == ["q", "q.coefficients", "p"]
+
+
 def test_quantisation_annotations_follow():
     model = dense()
     model.graph.quantization_annotation.add(tensor_name="p").quant_parameter_tensor_names.add(key="SCALE", value="B")

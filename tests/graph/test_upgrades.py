@@ -84,6 +84,8 @@ SAMPLES = [
         for opset in (10, 11)
         for attrs in (
             {"ceil_mode": 1},
+            {"ceil_mode": 1, "count_include_pad": 1},
+            {"ceil_mode": 1, "count_include_pad": 1, "pads": [1, 0, 0, 1]},
             {"ceil_mode": 1, "pads": [1, 0, 1, 0]},
             {"auto_pad": "SAME_LOWER", "count_include_pad": 1},
         )
