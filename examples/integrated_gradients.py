@@ -25,9 +25,7 @@ attributions, gaps = IntegratedGradients(classifier).attribute(
 
 # Right gradients make an image's attributions add up to its logit, less that of a blank image.
 totals = attributions.sum((1, 2, 3))
-print(
-    f"attributions add up to {totals.abs().mean():.2f} on average, and miss the logits by {gaps.abs().max():.3f} at most"
-)
+print(f"mean total attribution: {totals.abs().mean():.2f}; largest gap to the logits: {gaps.abs().max():.3f}")
 
 figure = Figure(figsize=(9, 2.8), layout="constrained")
 limit = attributions.abs().max().item()

@@ -1,7 +1,9 @@
 """The table's row type, and the checks that every row goes through."""
 
 import zlib
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 import onnx
@@ -9,7 +11,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import ortbridge
-from tests.models import session, skip_unless_opset, value_info
+from tests.models import parse, run, session, skip_unless_opset, value_info
 
 
 def _distinct(shape, low, high):
@@ -164,9 +166,28 @@ def _torch_gradients(reference, arrays, seeds):
     return [gradient.numpy() for gradient in found]
 
 
+@cache
+def _reduces_empty_tensors_over_no_axes():
+    text = "g (float[0,3] X, int64[0] A) => (Y) { Y = ReduceSum<noop_with_empty_axes=1>(X, A) }"
+    return run(parse(text), {"X": F(0, 3), "A": np.zeros(0, np.int64)})[0].shape != (0, 3)
+
+
+@contextmanager
+def _skipping_known_runtime_fault(sample):
+    """Undoing a dynamic broadcast of an empty tensor is an error in old runtimes, never a wrong number."""
+    try:
+        yield
+    except Exception as error:
+        is_empty = any(is_float(x) and not x.size for x in sample.inputs)
+        if is_empty and "running Reshape node" in str(error) and _reduces_empty_tensors_over_no_axes():
+            pytest.skip("this runtime ignores noop_with_empty_axes for an empty tensor")
+        raise
+
+
 def check_sample(sample, dynamic):
     skip_unless_opset(sample.opset)
-    derived, _ = check_model(*sample.model(dynamic), sample.step, sample.tolerance, sample.torch)
+    with _skipping_known_runtime_fault(sample):
+        derived, _ = check_model(*sample.model(dynamic), sample.step, sample.tolerance, sample.torch)
     assert {node.domain for node in derived.graph.node} <= {"", sample.domain}
     onnx.checker.check_model(derived, full_check=True)
 
@@ -174,6 +195,11 @@ def check_sample(sample, dynamic):
 def check_second_order(sample):
     """The gradient model is a model like any other."""
     skip_unless_opset(sample.opset)
+    with _skipping_known_runtime_fault(sample):
+        _check_second_order(sample)
+
+
+def _check_second_order(sample):
     model, feeds = sample.model(dynamic=True)
     _, _, derived, all_feeds = gradients(model, feeds, load_or_skip(model).run(None, feeds))
     if sample.torch is None:

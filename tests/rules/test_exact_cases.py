@@ -69,6 +69,18 @@ def test_wholly_masked_attention_row(form):
     check_model(model, {name: randn(2, 1, 2, 3, seed=i) for i, name in enumerate("QKV")}, reference=attention)
 
 
+@pytest.mark.parametrize(("bins", "length"), [(3, None), (3, 5), (4, 4), (2, 8)])
+def test_inverse_dft_of_a_real_signal(bins, length):
+    skip_unless_opset(26)  # older runtimes lack this transform
+    model, feeds = S("DFT", F(1, bins, 2), length, inverse=1, onesided=1).model(dynamic=True)
+    x = torch.tensor(feeds["x0"], requires_grad=True)
+    y = torch.fft.irfft(torch.view_as_complex(x), length)[..., None]
+    g = randn(*y.shape)
+    y.backward(torch.tensor(g))
+    for got, expected in zip(run(gradient_model(model), feeds | {"y0_grad": g}), (y.detach(), x.grad), strict=True):
+        assert_allclose(got, expected, atol=1e-5)
+
+
 def test_zero_vector_has_a_zero_gradient():
     model = parse("g (float[2] X) => (float[2] Y) { Y = LpNormalization(X) }")
     assert_array_equal(run(gradient_model(model), {"X": np.zeros(2, np.float32), "Y_grad": randn(2)})[1], 0)
@@ -103,6 +115,7 @@ def test_float64_activations_at_kinks_and_extremes(op_type, function):
         S("GatherElements", F(2, 3), np.zeros((2, 0), np.int64), axis=1),
         S("ScatterND", F(2, 3), np.zeros((0, 1), np.int64), F(0, 3)),
         S("ScatterND", F(2, 3), np.zeros((0, 1), np.int64), F(0, 3), reduction="add"),
+        S("ScatterND", F(3, 2), np.zeros((1, 0), np.int64), F(1, 3, 2), opset=22),  # crashes older runtimes
         S("Compress", F(2, 3), np.zeros(2, bool), axis=0),
     ],
     ids=lambda sample: sample.op_type,

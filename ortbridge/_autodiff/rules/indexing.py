@@ -74,7 +74,10 @@ def gather_elements(g: Value, y: Value, x: Value, indices: Value, *, axis: int) 
 def _as_rows(x: Value, indices: Value, depth: int, batch_dims: int = 0) -> tuple[Value, Value]:
     """`x` as a matrix whose rows are what one index tuple selects, and the row that each tuple names."""
     leading = x.dims()[:depth]
-    rows = op.GatherND(reshape(arange(count(leading)), leading), indices, batch_dims=batch_dims)
+    if depth:
+        rows = op.GatherND(reshape(arange(count(leading)), leading), indices, batch_dims=batch_dims)
+    else:  # an empty tuple selects everything
+        rows = full(indices.dims()[:-1], 0, INT64)
     return reshape(x, [count(leading), count(x.dims()[depth:])]), reshape(rows, [count(indices.dims()[:-1])])
 
 

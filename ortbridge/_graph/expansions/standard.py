@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..attributes import schema_of
-from ..builder import op
+from ..builder import op, vector
 from ..dims import Shape, fresh_dim, product
 from ..inference import output_types
 from ..ir import Graph, Node, Value, ordered_nodes, placeholder
-from ..tensors import along, cast_like, reduce_mean, reshape, widen
-from ..types import DOUBLE, FLOATS, UNDEFINED, Type
+from ..tensors import along, cast, cast_like, reduce_mean, reshape, widen
+from ..types import DOUBLE, FLOATS, INT64, UNDEFINED, Type
 from .registry import expansion
 
 
@@ -29,6 +29,16 @@ def float_from_bits(bits: Value, *, to: int) -> Sequence[Value] | None:
     parameters = [placeholder(value.type) for value in (bits, *sources)]
     result = op.BitCast(parameters[0], to=to)
     return Node("BitCast", [bits, *sources], {"to": to}, [result.type], body=Graph(parameters, [result])).outputs
+
+
+@expansion("DFT")
+def real_inverse_dft(x: Value, length: Any = None, axis: Any = None, *, inverse: int, onesided: int) -> Value | None:
+    """Fill up a short spectrum. Left to the runtime, its last bin would count once instead of twice."""
+    if not (inverse and onesided) or length is None:
+        return None
+    axes = op.Reshape(-2 if axis is None else axis, [1])
+    missing = op.Max(reshape(cast(length, INT64), [1]) // 2 + 1 - op.Gather(op.Shape(x), axes), 0)
+    return op.DFT(op.Pad(x, vector([0, missing]), None, axes), length, axis, inverse=1, onesided=1)
 
 
 def normalise_batch(x: Value, scale: Value, bias: Value, epsilon: float) -> tuple[Value, Value, Value]:
@@ -104,7 +114,7 @@ def normalise_instances(x: Value, scale: Value, bias: Value, epsilon: float = 1e
 
 
 def _in_float64(op_type: str) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
-    """Register a formula for an activation that has no float64 kernel.
+    """Register a formula for an operator that has no float64 kernel in some runtime.
 
     The runtime runs these through their function bodies, but finds those only in some opsets. Each formula
     takes the same side of a kink as the operator's gradient rule.
@@ -168,6 +178,13 @@ def softplus(x: Value) -> Value:
 @_in_float64("Mish")
 def mish(x: Value) -> Value:
     return x * op.Tanh(softplus(x))
+
+
+@_in_float64("ReduceL2")
+def reduce_l2(x: Value, axes: Value | None = None, **attrs: Any) -> Value:
+    total = op.ReduceSum(x * x, axes, **attrs)
+    is_zero = op.Equal(total, 0)
+    return op.Where(is_zero, 0, op.Sqrt(op.Where(is_zero, 1, total)))
 
 
 @_in_float64("Softsign")

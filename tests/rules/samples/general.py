@@ -53,6 +53,8 @@ SAMPLES = [
     S("DFT", F(1, 3, 2), 4, inverse=1),
     S("DFT", F(1, 6, 1), 4, onesided=1),
     S("DFT", F(1, 2, 3, 1), None, np.array(2), opset=20),
+    S("STFT", F(2, 9), 2, P(4)),
+    S("STFT", F(1, 6, 2), 2, P(4), 4, onesided=0, opset=22),  # older runtimes misread complex signals
     S("STFT", F(2, 9, 1), 2, P(4)),
     S("STFT", F(1, 7, 1), 3, None, 3, onesided=0),
     *(
