@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -38,7 +39,8 @@ def _run(runner: Runner, tensors: _Tensors, program: Program, name: str, step: i
         return runner.run(runner.bind(tensors))
     with _events.phase("bind", program.name, step):
         feeds = runner.bind(tensors)
-    with torch.profiler.record_function(f"{program.name}.{name}"), _events.phase(name, program.name, step):
+    torch_range = torch.profiler.record_function(f"{program.name}.{name}") if _profiler_is_on() else nullcontext()
+    with torch_range, _events.phase(name, program.name, step):
         return runner.run(feeds)
 
 

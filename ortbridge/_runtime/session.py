@@ -63,7 +63,7 @@ class Session:
         model, self.origins = write(settle_empty_sums(graph), self.input_names, self.output_names)
         self.threads = threads_for(graph, target.threads)
         self.run_options = target.run_options or quiet_run_options()
-        self._model = model.SerializeToString()
+        self.model_bytes = model.SerializeToString()
         self._opsets = graph.opsets
         self.own = self.load()
 
@@ -79,7 +79,7 @@ class Session:
                 options.enable_profiling, options.profile_file_prefix = True, profile_prefix
             try:
                 session = ort.InferenceSession(
-                    self._model,
+                    self.model_bytes,
                     options,
                     list(providers),
                     [dict(own) for own in providers.values()],

@@ -92,7 +92,7 @@ class Twins:
             is_cut |= record["name"] == TRUNCATION
         if is_cut or count >= _ort_file.EVENT_LIMIT:
             recording.cut_at = min(last_end, recording.cut_at or last_end)
-        model = ModelProto.FromString(session._model)
+        model = ModelProto.FromString(session.model_bytes)
         for name, origin in attribute(list(runs), session.origins, model).items():
             kind = KernelKind(*name, origin, id(session))
             for kernel in runs[name]:

@@ -16,7 +16,7 @@ from tests.models import parse, randn
 def kernels(y):
     """How often each operator occurs in the two sessions behind an output."""
     plan = y.grad_fn.plan
-    models = [onnx.load_from_string(r._runner.session._model) for r in (plan.forward, plan.backward(())[0])]
+    models = [onnx.load_from_string(r._runner.session.model_bytes) for r in (plan.forward, plan.backward(())[0])]
     return Counter(node.op_type for model in models for node in model.graph.node)
 
 
