@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ortbridge
-from tests.models import parse, randn, run, session
+from tests.models import parse, randn, run
 
 NETWORK = """
 network (float[N, 2, 6, 6] x) => (float[N, 3] y) {
@@ -96,11 +96,13 @@ def test_gradients_stay_near_those_of_the_float_model(name, tmp_path):
         convert(str(path), str(path := tmp_path / f"{index}.onnx"))
     assert marker in {node.op_type for node in onnx.load(path).graph.node}
     weights = list(ortbridge.trainable_weights(path))
-    assert set(weights) <= set(WEIGHTS)
+    # The optimiser folds the Reshape that the dynamic quantiser puts behind the convolution's bias.
+    twins = [{"c_bias_reshape_output": "kernel_bias"}.get(weight, weight) for weight in weights]
+    assert set(twins) <= set(WEIGHTS)
     feeds = {"x": X, "y_grad": SEED}
     y, *found = run(ortbridge.gradient_model(path, ["x", *weights]), feeds)
     np.testing.assert_allclose(y, run(path, {"x": X})[0], atol=1e-5)
-    for got, expected in zip(found, run(ortbridge.gradient_model(original, ["x", *weights]), feeds)[1:], strict=True):
+    for got, expected in zip(found, run(ortbridge.gradient_model(original, ["x", *twins]), feeds)[1:], strict=True):
         assert np.linalg.norm(got.reshape(expected.shape) - expected) < distance * np.linalg.norm(expected)
     x = torch.tensor(X, requires_grad=True)
     ortbridge.OnnxModule(path)(x).backward(torch.tensor(SEED))
@@ -129,7 +131,13 @@ def test_minilm_trains(form, tmp_path):
     feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
     inputs = {name: torch.tensor(array) for name, array in feeds.items()}
     module = ortbridge.OnnxModule(path)
-    np.testing.assert_allclose(module(**inputs).detach(), session(path).run(None, feeds)[0], atol=1e-4)
+
+    def distance_to(model):
+        return np.abs(module(**inputs).detach().numpy() - run(model, feeds)[0]).mean()
+
+    # A difference in the last bit can round one activation the other way.
+    tolerance = 0.02 if form == "quantised" else 1e-5
+    assert distance_to(path) < tolerance
     optimiser = torch.optim.Adam(module.parameters(), 3e-3 if form == "quantised" else 1e-4)
     losses = []
     for _ in range(12):
@@ -140,4 +148,17 @@ def test_minilm_trains(form, tmp_path):
         losses.append(loss.item())
     assert all(weight.grad.abs().sum() > 0 for name, weight in module.weights.items() if "key.bias" not in name)
     assert losses[-1] < 0.7 * losses[0]
-    np.testing.assert_allclose(run(module.to_onnx(), feeds)[0], module(**inputs).detach(), atol=1e-4)
+    assert distance_to(module.to_onnx()) < tolerance < distance_to(path)
+
+
+@pytest.mark.slow
+def test_quantised_minilm_against_the_float_one():
+    paths = minilm("model_quantized.onnx"), minilm("model.onnx")
+    weights = [name for name in ortbridge.trainable_weights(paths[0]) if "key.bias" not in name]  # those are zero
+    ids = np.random.default_rng(0).integers(1000, 5000, (4, 8))
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    feeds = inputs | {"last_hidden_state_grad": randn(4, 8, 384)}
+    (y, *ours), (_, *exact) = (run(ortbridge.gradient_model(path, weights), feeds) for path in paths)
+    np.testing.assert_array_equal(y, run(paths[0], inputs)[0])
+    cosines = [a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in zip(ours, exact, strict=True)]
+    assert min(cosines) > 0.7 and np.median(cosines) > 0.95

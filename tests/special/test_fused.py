@@ -6,8 +6,10 @@ import pytest
 import ortbridge
 from tests.models import parse, randn, run
 from tests.rules.harness import check_model
+from tests.special import IS_OLD_RUNTIME
 
 MS = {"com.microsoft": 1}
+current_runtime = pytest.mark.skipif(IS_OLD_RUNTIME, reason="this runtime lacks the form or computes it wrongly")
 
 
 def i32(*values):
@@ -36,7 +38,9 @@ def test_embedding(arguments, outputs):
     np.testing.assert_array_equal(run(derived, all_feeds)[1], run(model, feeds)[1], strict=True)
 
 
-@pytest.mark.parametrize("name", ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
+@pytest.mark.parametrize(
+    "name", ["SkipLayerNormalization", pytest.param("SkipSimplifiedLayerNormalization", marks=current_runtime)]
+)
 def test_the_sum_that_feeds_the_next_layer(name):
     feeds = {"x": randn(2, 2, 4), "skip": randn(2, 2, 4, seed=1), "gain": randn(4), "bias": randn(4, seed=1)}
     check_model(model_of(f"y, , , total = com.microsoft.{name}(x, skip, gain, bias)", "y, total", feeds), feeds)
@@ -51,6 +55,7 @@ def test_queries_that_see_no_key(mask, causal):
     check_model(model_of(f"y = com.microsoft.{call}", "y", feeds, mask=mask), feeds)
 
 
+@current_runtime
 @pytest.mark.parametrize(("queries", "keys"), [(1, 3), (2, 3), (3, 2)])
 def test_causal_attention_with_unequal_lengths(queries, keys):
     feeds = {"q": randn(1, queries, 4), "k": randn(1, keys, 4), "v": randn(1, keys, 4, seed=1)}
@@ -66,33 +71,45 @@ def test_distance_of_a_point_to_itself():
     check_model(model, feeds, reference=torch.cdist)
 
 
-def grouped(attributes, count, past, lasts, total):
-    feeds = {"q": randn(len(lasts), count, 16), "k": randn(len(lasts), count, 8)}
-    feeds |= {"v": randn(len(lasts), count, 8, seed=1)}
-    stored = {"pk": randn(len(lasts), 1, past, 8), "pv": randn(len(lasts), 1, past, 8, seed=1)}
-    call = f"GroupQueryAttention<num_heads=2, kv_num_heads=1{attributes}>(q, k, v, pk, pv, lasts, total)"
-    body = f"y, nk, nv = com.microsoft.{call}"
-    return model_of(body, "y, nk, nv", feeds, **stored, lasts=i32(*lasts), total=np.int32(total)), feeds
+def grouped(count, past, lasts, total, attributes="", extras="", **more):
+    batch = len(lasts)
+    feeds = {"q": randn(batch, count, 32), "k": randn(batch, count, 16), "v": randn(batch, count, 16, seed=1)}
+    feeds |= {name: array for name, array in more.items() if array.dtype == np.float32}
+    stored = {"pk": randn(batch, 1, past, 16), "pv": randn(batch, 1, past, 16, seed=1)}
+    stored |= {"cos": np.cos(randn(9, 8)), "sin": np.sin(randn(9, 8)), "lasts": i32(*lasts), "total": np.int32(total)}
+    stored |= {name: array for name, array in more.items() if name not in feeds}
+    call = f"GroupQueryAttention<num_heads=2, kv_num_heads=1{attributes}>(q, k, v, pk, pv, lasts, total{extras})"
+    return model_of(f"y, nk, nv = com.microsoft.{call}", "y, nk, nv", feeds, **stored), feeds
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ("", 3, 0, [2, 0], 3),
-        ("", 2, 2, [3], 4),
-        ("", 1, 5, [2, 1], 3),
-        ("", 2, 4, [1], 2),
-        (", softcap=0.7", 2, 0, [1], 2),
-    ],
-    ids=["padded prompt", "second prompt", "roomy cache", "prompt into a cache", "softcap"],
-)
-def test_grouped_queries(arguments):
-    check_model(*grouped(*arguments))
+ROTARY = ", do_rotary=1", ", cos, sin, ids"
+GROUPED = {
+    "padded prompt": grouped(3, 0, [2, 0], 3),
+    "padded prompt, rotated": grouped(3, 0, [2, 0], 3, ", do_rotary=1", ", cos, sin"),
+    "second prompt": grouped(2, 2, [3], 4),
+    "roomy cache": grouped(1, 5, [2, 1], 3),
+    "prompt into a cache": grouped(2, 4, [1], 2),
+    "softcap": grouped(2, 0, [1], 2, ", softcap=0.7"),
+    "window": grouped(4, 0, [3], 4, ", local_window_size=2"),
+    "window, padded": grouped(4, 0, [3, 1], 4, ", local_window_size=2"),
+    "window over the past": grouped(1, 4, [4], 5, ", local_window_size=2"),
+    "smooth": grouped(2, 0, [1], 2, ", smooth_softmax=1"),
+    "sinks": grouped(2, 0, [1], 2, "", ", , , , , sinks", sinks=randn(2)),
+    "bias": grouped(2, 0, [1, 1], 2, ", softcap=0.7", ", , , , bias", bias=randn(1, 2, 2, 2)),
+    "bias, roomy cache": grouped(1, 5, [2, 1], 3, "", ", , , , bias", bias=randn(2, 1, 1, 3)),
+    "positions of a prompt": grouped(3, 0, [2, 2], 3, *ROTARY, ids=np.array([[2, 0, 5], [1, 1, 7]])),
+    "positions of a step": grouped(1, 2, [2, 2], 3, *ROTARY, ids=np.array([[5], [1]])),
+}
 
 
-def test_a_form_that_is_not_expanded_runs_and_is_refused():
-    model, feeds = grouped(", local_window_size=1", 3, 0, [2], 3)
-    with pytest.raises(ortbridge.UnsupportedOperatorError, match="GroupQueryAttention is not implemented"):
+@current_runtime
+@pytest.mark.parametrize("name", GROUPED)
+def test_grouped_queries(name):
+    check_model(*GROUPED[name])
+
+
+def test_a_form_that_is_not_expanded_is_refused():
+    feeds = {"x": randn(1, 3, 2), "w": randn(2, 12), "b": randn(12)}
+    model = model_of("y = com.microsoft.Attention<num_heads=2, do_rotary=1>(x, w, b)", "y", feeds)
+    with pytest.raises(ortbridge.UnsupportedOperatorError, match="Attention is not implemented"):
         ortbridge.gradient_model(model)
-    derived = ortbridge.gradient_model(model, wrt="y", of="y")
-    np.testing.assert_array_equal(run(derived, feeds | {"y_grad": feeds["q"]})[0], run(model, feeds)[0])

@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 from torch.nn import functional
 
 import ortbridge
-from tests.models import parse, randn, run, session, skip_unless_opset
+from tests.models import parse, randn, run, skip_unless_opset
 from tests.rules.harness import check_model
 
 MS = {"com.microsoft": 1}
@@ -276,12 +276,25 @@ def test_scales_of_a_quantised_embedding(dtype, width, zeros):
     stored = {"table": (integers(5, width, dtype=u8) * 4).astype(dtype), "rows": np.array([[4, 0, 4]])}
     stored |= {"z": integers(*zeros, dtype=u8).astype(dtype)} if zeros else {}
     body = f"y = com.microsoft.GatherBlockQuantized<block_size=16>(table, rows, x{', z' if zeros else ''})"
-    model = model_of(body, x, 21, **stored)
-    try:
-        session(model)
-    except Exception:
-        pytest.skip("the runtime lacks the operator")
-    check_model(model, {"x": x})
+    skip_unless_opset(21)
+    check_model(parse(f"g (float[5, 2] x) => (y) {{ {body} }}", 21, 10, MS, **stored), {"x": x})
+
+
+@pytest.mark.parametrize("scales", [(2,), (2, 12)])
+def test_quantised_lstm(scales):
+    """Against the float LSTM with the same weights, which differs by the rounding of inputs and states."""
+    x, w, r, bias = randn(3, 2, 4), integers(2, 4, 12), integers(2, 3, 12), randn(2, 24)
+    s, z = np.abs(randn(*scales)) / 100, np.zeros(scales, i8)
+    attributes = '<hidden_size=3, direction="bidirectional">'
+    body = f"y = com.microsoft.DynamicQuantizeLSTM{attributes}(x, w, r, b, , , , , s, z, s, z)"
+    quantised = model_of(body, x, w=w, r=r, b=bias, s=s, z=z)
+    w, r = (q.swapaxes(1, 2) * s.reshape(2, -1, 1) for q in (w, r))
+    plain = model_of(f"y = LSTM{attributes}(x, w, r, b)", x, w=w, r=r, b=bias)
+    feeds = {"x": x, "y_grad": randn(3, 2, 2, 3)}
+    assert "s" not in ortbridge.trainable_weights(quantised)
+    ours, expected = (run(ortbridge.gradient_model(model, ["x", "b"]), feeds) for model in (quantised, plain))
+    for got, wanted, tolerance in zip(ours, expected, (1e-2, 1e-5, 1e-5), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=tolerance)
 
 
 def test_second_order_through_a_quantiser():

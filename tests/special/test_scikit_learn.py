@@ -11,7 +11,7 @@ from ortbridge._graph.source import Source
 from tests.models import randn, run, session
 
 skl2onnx = pytest.importorskip("skl2onnx")
-pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning", "ignore:Attribute `prob")
 
 X = randn(40, 4)
 NUMBER = X @ randn(4) + 1

@@ -17,6 +17,7 @@ from ..tensors import (
     cast,
     cast_like,
     full,
+    keep_where,
     narrow,
     reshape,
     reshape_like,
@@ -83,8 +84,9 @@ def _attend(
     if mask is not None:
         offsets = op.Where(_visible(mask, q.dim(0), k.dim(2)), cast_like(0, q), masked)
     if causal_after is not None:
-        last = unsqueeze(arange(q.dim(2)) + scalar(causal_after), [1])
-        seen = (arange(k.dim(2)) <= last) | op.Equal(scalar(q.dim(2)), 1)
+        # The runtime never masks the last query, even where there are keys after it.
+        queries = unsqueeze(arange(q.dim(2)), [1])
+        seen = (arange(k.dim(2)) <= queries + scalar(causal_after)) | op.Equal(queries + 1, scalar(q.dim(2)))
         offsets = op.Where(seen, cast_like(0, q) if offsets is None else offsets, _lowest(q))
     scores = _scores(q, k, scale)
     scores = assume_shape(plus(plus(scores, bias), offsets), scores.shape)
@@ -227,6 +229,9 @@ def group_query_attention(
     total_length: Value,
     cos: Value | None = None,
     sin: Value | None = None,
+    position_ids: Value | None = None,
+    attention_bias: Value | None = None,
+    sinks: Value | None = None,
     *extras: Value | None,
     num_heads: int,
     kv_num_heads: int,
@@ -239,8 +244,7 @@ def group_query_attention(
     causal: int = 1,
     outputs: int,
 ) -> list[Value] | None:
-    # Releases of the runtime disagree on whether a window includes the query's own position.
-    if local_window_size != -1 or smooth_softmax == 1 or not causal or outputs > 3 or _any_given(extras):
+    if not causal or outputs > 3 or _any_given(extras):
         return None
     if k is None or v is None:
         packed = _split_heads(q, num_heads + 2 * kv_num_heads)
@@ -254,16 +258,35 @@ def group_query_attention(
     starts = op.Where(op.Equal(total, scalar(count)), 0, lasts + 1 - count)
     positions = starts + arange(count)
     if do_rotary and cos is not None and sin is not None:
-        q, k = (_rotate(x, positions, cos, sin, rotary_interleaved) for x in (q, k))
+        angles = positions
+        if position_ids is not None:
+            # A first prompt counts on from the first id, whatever the others are.
+            counted = narrow(reshape(position_ids, [-1]), 0, 0, 1) + arange(count)
+            angles = op.Where(op.Equal(total, scalar(count)), counted, narrow(position_ids, 1, 0, count))
+        q, k = (_rotate(x, angles, cos, sin, rotary_interleaved) for x in (q, k))
     length = total if past_k is None else op.Max(total, scalar(past_k.dim(2)))
     k, v = _cached(past_k, k, starts, length), _cached(past_v, v, starts, length)
     # The queries that share a key head become further rows of one product.
     group = num_heads // kv_num_heads
     scores = _scores(reshape(q, [batch, kv_num_heads, count * group, size]), k, scale)
-    scores = op.Tanh(scores / softcap) * softcap if softcap > 0 else scores
-    visible = arange(length) <= unsqueeze(op.Tile(op.Min(positions, lasts), [1, group]), [1, 3])
-    weights = op.Softmax(assume_shape(op.Where(visible, scores, _lowest(q)), scores.shape), axis=-1)
-    return [_join_heads(reshape_like(weights @ v, q)), k, v]
+    scores = reshape(scores, [batch, num_heads, count, length])
+    scores, shape = op.Tanh(scores / softcap) * softcap if softcap > 0 else scores, scores.shape
+    if attention_bias is not None:
+        scores = scores + op.Gather(attention_bias, op.Min(arange(length), scalar(attention_bias.dim(3) - 1)), axis=3)
+    visible = arange(length) <= unsqueeze(op.Min(positions, lasts), [1, 3])
+    if local_window_size >= 0:
+        visible = visible & (arange(length) > unsqueeze(positions, [1, 3]) - local_window_size)
+    scores = assume_shape(op.Where(visible, scores, _lowest(q)), shape)
+    if sinks is None and smooth_softmax != 1:
+        weights = op.Softmax(scores, axis=-1)
+    else:
+        # A sink is one more score, with no value behind it.
+        sink = op.Expand(cast_like(0, q) if sinks is None else unsqueeze(sinks, [1, 2]), [batch, num_heads, count, 1])
+        weights = narrow(op.Softmax(op.Concat(sink, scores, axis=3), axis=-1), 3, 1)
+    if local_window_size >= 0:
+        weights = keep_where(visible, weights)  # the window of a padded query may be empty
+    y = reshape(weights, [batch, kv_num_heads, count * group, length]) @ v
+    return [_join_heads(reshape_like(y, q)), k, v]
 
 
 @output_types("Attention", domain=MICROSOFT)

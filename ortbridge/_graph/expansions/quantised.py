@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from onnx import TensorProto
@@ -34,7 +34,9 @@ class Rounded(NamedTuple):
     dtype: int
 
 
+_MOST_OUTPUTS = 3
 _Meaning = Callable[..., Value | Rounded | Sequence[Value]]
+_Function = TypeVar("_Function", bound=_Meaning)
 MEANINGS: dict[tuple[str, str], _Meaning] = {}
 
 
@@ -46,19 +48,18 @@ def meaning_of(
 
 
 def _types(op_type: str, float_like: int | None, *inputs: Any, **attrs: Any) -> list[Type]:
-    outputs = 2 if op_type == "QAttention" else 1
     try:
-        results = meaning_of((MICROSOFT, op_type), inputs, attrs, outputs)
+        results = meaning_of((MICROSOFT, op_type), inputs, attrs, _MOST_OUTPUTS)
     except (NotImplementedError, ValueError):
-        return [Type(UNDEFINED)] * 3  # the node may still run, but no gradient passes
+        return [Type(UNDEFINED)] * _MOST_OUTPUTS  # the node may still run, but no gradient passes
     dtype = FLOAT if float_like is None else inputs[float_like].dtype
     return [Type(r.dtype, r.steps.type.shape) if isinstance(r, Rounded) else Type(dtype, r.type.shape) for r in results]
 
 
-def _means(*op_types: str, domain: str = "", float_like: int | None = None) -> Callable[[_Meaning], _Meaning]:
+def _means(*op_types: str, domain: str = "", float_like: int | None = None) -> Callable[[_Function], _Function]:
     """Register a meaning, in float32. The operator's own float outputs have the type of input `float_like`."""
 
-    def register(meaning: _Meaning) -> _Meaning:
+    def register(meaning: _Function) -> _Function:
         for op_type in op_types:
             MEANINGS[domain, op_type] = meaning
             if domain:
@@ -68,7 +69,8 @@ def _means(*op_types: str, domain: str = "", float_like: int | None = None) -> C
     return register
 
 
-_contributed = partial(_means, domain=MICROSOFT)
+def _contributed(op_type: str, float_like: int | None = None) -> Callable[[_Function], _Function]:
+    return _means(op_type, domain=MICROSOFT, float_like=float_like)
 
 
 def real(x: Value) -> Value:
@@ -272,6 +274,18 @@ def qattention(
 ) -> list[Value]:
     x, w = _dequantised(x, x_scale, x_zero), _dequantised(w, w_scale, w_zero)
     return attention(x, w, real(bias), mask, None if past is None else real(past), outputs=outputs, **attrs)
+
+
+@_contributed("DynamicQuantizeLSTM")
+def dynamic_quantize_lstm(x: Value, w: Value, r: Value, *others: Any, **attrs: Any) -> Sequence[Value]:
+    """The states are rounded inside the kernel, out of reach: this is the recurrence without that rounding."""
+    *optional, w_scale, w_zero, r_scale, r_zero = others
+
+    def matrices(q: Value, scale: Value, zero: Value) -> Value:
+        scale, zero = (reshape(real(parameter), [q.dim(0), -1, 1]) for parameter in (scale, zero))
+        return (swap_last(real(q)) - zero) * scale
+
+    return op.LSTM(x, matrices(w, w_scale, w_zero), matrices(r, r_scale, r_zero), *optional, outputs=3, **attrs)
 
 
 def _unpacked(packed: Value, bits: int) -> Value:

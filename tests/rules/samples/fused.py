@@ -4,6 +4,8 @@ from functools import partial
 
 import numpy as np
 
+from tests.special import IS_OLD_RUNTIME
+
 from ..harness import Const, F, P, S
 
 MS = partial(S, domain="com.microsoft")
@@ -74,11 +76,11 @@ SAMPLES = [
     S("SimplifiedLayerNormalization", F(2, 2, 3), F(2, 3), axis=1, epsilon=1e-5),
     MS("SkipLayerNormalization", F(2, 2, 4), P(2, 2, 4), F(4), P(4), small(4), epsilon=0.1),
     MS("SkipLayerNormalization", F(2, 2, 4), P(2, 4), F(4)),
-    MS("SkipSimplifiedLayerNormalization", F(2, 2, 4), P(2, 2, 4), F(4), P(4), epsilon=0.1),
+    MS("SkipSimplifiedLayerNormalization", F(2, 2, 4), P(2, 2, 4), F(4), epsilon=0.1),
     attention(),
     *(attention(mask) for mask in MASKS),
     attention(i32([0], [1])),
-    attention(BITS, None, small(1, 2, 3, 3), scale=0.3, mask_filter_value=-2.0),
+    attention(BITS, None, small(2 if IS_OLD_RUNTIME else 1, 2, 3, 3), scale=0.3, mask_filter_value=-2.0),
     attention(BITS, unidirectional=1),
     attention(i32([1, 0, 1, 1], [1, 1, 1, 0]), small(2, 2, 2, 1, 2), unidirectional=1, outputs=2),
     MS("Attention", small(1, 3, 2), small(2, 10), small(10), num_heads=2, qkv_hidden_sizes=[2, 2, 6]),

@@ -4,6 +4,8 @@ from functools import partial
 
 import numpy as np
 
+from tests.special import IS_OLD_RUNTIME
+
 from ..harness import F, P, S
 
 ML = partial(S, domain="ai.onnx.ml")
@@ -20,10 +22,12 @@ SAMPLES = [
             ML("LinearRegressor", F(2, 3), coefficients=SIX, intercepts=[1.0, 2.0], targets=2, post_transform=name),
             ML("LinearRegressor", F(2, 6), coefficients=SIX, post_transform=name),
             Classifier(F(3, 2), coefficients=SIX, intercepts=SIX[:3], classlabels_ints=[4, 2, 9], post_transform=name),
-            Classifier(
-                F(2, 6), coefficients=SIX, intercepts=[0.1], classlabels_strings=["no", "sí"], post_transform=name
-            ),
         )
+    ),
+    *(
+        Classifier(F(2, 6), coefficients=SIX, intercepts=[0.1], classlabels_strings=["no", "sí"], post_transform=name)
+        for name in TRANSFORMS
+        if not (IS_OLD_RUNTIME and name == "LOGISTIC")
     ),
     ML("LinearRegressor", F(3), coefficients=SIX, intercepts=[1.0], targets=2),
     ML("LinearRegressor", np.float32([[1], [4]]), coefficients=[0.2], post_transform="PROBIT", step=0.05),

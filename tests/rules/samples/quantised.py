@@ -4,6 +4,8 @@ from functools import partial
 
 import numpy as np
 
+from tests.special import IS_OLD_RUNTIME
+
 from ..harness import Const, F, P, S
 
 MS = partial(S, domain="com.microsoft")
@@ -41,12 +43,15 @@ SAMPLES = [
     n_bits(32, None, ints(32, dtype=np.int32, high=2)),
 ]
 
+if not IS_OLD_RUNTIME:
+    SAMPLES += [n_bits(32, bits=2), n_bits(40, ints(3), bits=2), n_bits(16, ints(3), bits=8)]
+
 TESTED_ELSEWHERE = dict.fromkeys(
     [
         *("QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulInteger", "ConvInteger"),
         *("QLinearMatMul", "QLinearConv", "QLinearAdd", "QLinearMul", "QLinearSigmoid", "QLinearLeakyRelu"),
         *("QLinearAveragePool", "QLinearGlobalAveragePool", "QLinearSoftmax", "QLinearConcat", "QLinearWhere"),
-        *("QGemm", "QAttention", "GatherBlockQuantized"),
+        *("QGemm", "QAttention", "GatherBlockQuantized", "DynamicQuantizeLSTM"),
     ],
     "../special/test_quantised.py",
 )
