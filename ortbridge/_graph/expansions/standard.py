@@ -20,6 +20,12 @@ def cast_to_peer(x: Value, peer: Value, **attrs: object) -> Value | None:
     return None if peer.dtype == UNDEFINED else op.Cast(x, to=peer.dtype, **attrs)
 
 
+@expansion("Transpose")
+def drop_idle_transpose(x: Value, *, perm: list[int] | None = None) -> Value | None:
+    """The optimiser of older runtimes takes one that moves nothing for a real one, if a Gemm follows."""
+    return op.Identity(x) if perm and perm == list(range(len(perm))) else None
+
+
 @expansion("BitCast")
 def float_from_bits(bits: Value, *, to: int) -> Sequence[Value] | None:
     """A float made from another float's bits gets that float as an extra input, to show that it depends on it."""
