@@ -34,13 +34,13 @@ from .sweep import vjp
 class Taps(NamedTuple):
     """The elements that each sample blends. Both tensors have shape [taps, *samples]."""
 
-    index: Value
-    weight: Value
+    indices: Value
+    weights: Value
 
 
 def gradients_of(restate: Callable[..., Value], g: Value, inputs: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     """A rule's result, from a function of the node's inputs that computes its output."""
-    arguments = [value if value is None else widen(value) for value in inputs]
+    arguments: list[Any] = [value if value is None else widen(value) for value in inputs]
     arguments = [alias(value) if is_wanted else value for value, is_wanted in zip(arguments, wanted, strict=True)]
 
     @cache
@@ -101,7 +101,7 @@ def nearest_taps(position: Value) -> Taps:
 
 
 def zero_outside(taps: Taps, size: Any) -> Taps:
-    return Taps(clamp(taps.index, size), keep_where(is_inside(taps.index, size), taps.weight))
+    return Taps(clamp(taps.indices, size), keep_where(is_inside(taps.indices, size), taps.weights))
 
 
 def as_rows(x: Value) -> Value:
@@ -114,8 +114,8 @@ def weighted_neighbours(x: Value, image: Value, axes: Sequence[Taps]) -> Value:
     row, weight = image, like(1, x)
     for axis, taps in enumerate(axes):
         others = [other for other in range(len(axes)) if other != axis]
-        row = row * scalar(x.dim(2 + axis)) + unsqueeze(taps.index, others)
-        weight = weight * unsqueeze(taps.weight, others)
+        row = row * scalar(x.dim(2 + axis)) + unsqueeze(taps.indices, others)
+        weight = weight * unsqueeze(taps.weights, others)
     return op.Gather(as_rows(x), row) * unsqueeze(weight, [-1])
 
 

@@ -114,7 +114,7 @@ def _fault(node: NodeProto, opsets: dict[str, int]) -> str | None:
 def _signature(op_type: str, domain: str, version: int) -> _Signature | None:
     if not onnx.defs.has(op_type, version, domain):
         return None
-    schema = onnx.defs.get_schema(op_type, version, domain)
+    schema: Any = onnx.defs.get_schema(op_type, version, domain)
     return _Signature(
         range(schema.min_input, schema.max_input + 1),
         range(schema.min_output, schema.max_output + 1),

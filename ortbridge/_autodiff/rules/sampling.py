@@ -61,15 +61,18 @@ def _grid_taps(position: Value, size: Any, mode: str, padding: str, align_corner
         # Moving the position, not its taps, gives the same values, and torch's gradients on the border.
         position = _reflect(position, size, align_corners) if padding == "reflection" else position
         position, padding = clamp_position(position, size), "border"
-    taps = {"linear": linear_taps, "cubic": partial(cubic_taps, a=-0.75), "nearest": nearest_taps}[mode](position)
+    if mode == "cubic":
+        taps = cubic_taps(position, a=-0.75)
+    else:
+        taps = linear_taps(position) if mode == "linear" else nearest_taps(position)
     if padding == "zeros":
         return zero_outside(taps, size)
-    index = taps.index
+    index = taps.indices
     if padding == "reflection":
         period = op.Max(scalar(size - align_corners) * 2, 1)
         index = index % period
         index = op.Min(index, period - (1 - align_corners) - index)
-    return Taps(clamp(index, size), taps.weight)
+    return Taps(clamp(index, size), taps.weights)
 
 
 def _reflect(position: Value, size: Any, align_corners: int) -> Value:
