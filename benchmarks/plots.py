@@ -54,7 +54,7 @@ def _times(chosen):
 
 def _resources(chosen):
     figure, panels = _panels(2, height=1.5 + 0.3 * len(chosen))
-    quantities = [("first_call", 1, "First call (s)"), ("working_memory", 2**20, "Peak memory above the imports (MiB)")]
+    quantities = [("first_call", 1, "First call (s)"), ("working_memory", 2**20, "Peak MiB above imports")]
     for ax, (key, unit, title) in zip(panels, quantities, strict=True):
         for name, colour in _COLOURS.items():
             rows = [(row, sources[name]) for row, sources in enumerate(chosen.values()) if name in sources]
