@@ -15,6 +15,8 @@ from .cotangents import cotangent_type
 from .refusals import Blocked
 from .sweep import Gradients, active_outputs, vjp
 
+_REARRANGING = frozenset({"Flatten", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze"})
+
 
 class Deferred(NamedTuple):
     """A node that is differentiated with respect to one of the body's inputs after the last iteration."""
@@ -105,7 +107,16 @@ class Linearised:
                 saved.append(value)
             else:
                 pending += source.node.operands
-        return saved
+        sources = set(map(behind_aliases, saved))
+        return [value for value in saved if _rearranges(value) not in sources]
+
+
+def _rearranges(value: Value) -> Value | None:
+    """The tensor whose elements `value` merely repeats, if any."""
+    node = behind_aliases(value).node
+    if node is None or node.kind not in _REARRANGING or any(other.data is None for other in node.operands[1:]):
+        return None
+    return behind_aliases(node.inputs[0])
 
 
 def values_read(results: Sequence[Value], known: Collection[Value]) -> set[Value]:

@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from .._graph import control
-from .._graph.builder import op
+from .._graph.builder import literal, op
 from .._graph.containers import is_optional, unwrapped
 from .._graph.ir import Graph, Value
-from .._graph.tensors import wrap_indices, zeros_like
+from .._graph.tensors import cast, keep_where, wrap_indices, zeros_like
 from .._graph.types import FLOAT, UNDEFINED, Type, type_to_proto
 
 
@@ -28,6 +28,9 @@ def cotangent_type(value: Value) -> Type:
 def zero(value: Value) -> Value:
     if value.is_tensor:
         return zeros_like(value, cotangent_type(value).dtype)
+    if value.type.containers == ("optional",):
+        # Not from a constant: onnxruntime 1.19 fails when it folds an Optional.
+        return _elementwise(lambda x: keep_where(literal(False), cast(x, cotangent_type(x).dtype)), value)
     zeros = _elementwise(zero, value)
     if (node := zeros.node) is None or node.kind != "Loop":
         return zeros

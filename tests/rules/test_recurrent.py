@@ -1,6 +1,7 @@
 """What the samples of RNN, GRU and LSTM leave out. Differences are taken through the runtime's own kernels."""
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import ortbridge
@@ -48,6 +49,8 @@ def test_bidirectional_gru_with_padding(reset):
 
 @pytest.mark.parametrize("op_type", GATES)
 def test_an_empty_sequence_in_the_batch(op_type):
+    if op_type == "RNN" and onnxruntime.__version__.startswith("1.19."):
+        pytest.skip("this runtime's RNN leaves that row of its final state unwritten")
     check(layer(op_type, "bidirectional", lengths=[0, 2], state=True))
 
 

@@ -72,6 +72,20 @@ def test_loop_that_reads_and_overwrites_the_sequence_it_carries():
     check(text, a=F(2), b=P(2), w=W, n=3)
 
 
+def test_a_loop_that_must_run_again_may_not_draw():
+    text = """
+    m (float[2] x) => (float[?] y) {
+      start = SequenceConstruct (x)
+      final = Loop (two, yes, start) <body = l (int64 i, bool go, list) => (bool on, next) {
+        on = Identity (go)  p = SequenceAt (list, last)  r = RandomUniformLike (p)  s = Mul (r, p)
+        next = SequenceInsert (list, s)
+      }>
+      y = ConcatFromSequence <axis = 0> (final)
+    }"""
+    with pytest.raises(ortbridge.UnsupportedOperatorError, match=r"Loop .* random numbers"):
+        ortbridge.gradient_model(model_of(text))
+
+
 @pytest.mark.parametrize(("name", "dtype"), [("double", np.float64), ("float16", np.float16)])
 def test_other_precisions(name, dtype):
     text = """
@@ -151,6 +165,6 @@ def test_optional_input_that_a_loop_fills(given):
     }"""
     x = F(2)
     feeds = {"start": given, "x": x, "y_grad": np.ones_like(x)}
-    _, for_start, for_x = run(ortbridge.gradient_model(model_of(text)), feeds)
+    _, for_start, for_x = run(ortbridge.gradient_model(model_of(text)), feeds, optimise=True)
     np.testing.assert_allclose(for_x, 3 * x * x if given is None else 2 * given * x, rtol=1e-6)
     assert for_start is None if given is None else np.allclose(for_start, x * x)
