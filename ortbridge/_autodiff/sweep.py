@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -34,6 +35,8 @@ Pullback = Callable[[Gradients], list[Value | None]]
 
 # What these types hold is counted or chosen, never quantised.
 _DISCRETE = frozenset({TensorProto.BOOL, TensorProto.INT64, TensorProto.UINT64, TensorProto.STRING})
+# Rounding to float8 and below is quantising too, whichever operator does it.
+_NARROW_FLOATS = frozenset(n for name, n in TensorProto.DataType.items() if re.match(r"FLOAT\dE", name))
 _QUANTISED = frozenset({TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16})
 
 
@@ -75,7 +78,11 @@ def active_outputs(node: Node, active: Container[Value]) -> list[Value]:
         return []
     quantised = (node.domain, node.op_type) in QUANTISERS or not all(map(carries_gradient, inputs))
     quantised = quantised or any(map(_quantises, node.subgraphs))
-    return [v for v in node.outputs if carries_gradient(v) or (quantised and v.dtype not in _DISCRETE)]
+    return [
+        value
+        for value in node.outputs
+        if carries_gradient(value) or value.dtype in _NARROW_FLOATS or (quantised and value.dtype not in _DISCRETE)
+    ]
 
 
 class _Sweep:

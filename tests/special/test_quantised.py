@@ -313,3 +313,11 @@ def test_an_unknown_packing_is_refused():
     model.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", 1, None))
     with pytest.raises(ortbridge.UnsupportedOperatorError, match="MatMulNBits is not implemented: it packs 3-bit"):
         ortbridge.gradient_model(model)
+
+
+def test_a_cast_to_float8_and_back_is_straight_through():
+    model = parse(
+        "g (float[3] x) => (float[3] y) { q = Cast <to = 17> (x)  r = Cast <to = 1> (q)  y = Mul(r, r) }", opset=19
+    )
+    feeds = {"x": np.array([1.0, 2.1, -3.0], np.float32), "y_grad": np.ones(3, np.float32)}
+    assert run(ortbridge.gradient_model(model), feeds)[1].tolist() == [2, 4, -6]
