@@ -26,7 +26,9 @@ BEFORE_GRADIENT: list[Pass] = [
     fold_batch_norms,
     pool_before_relu,
 ]
+# Convolutions come last: merging after them would make the cut save their reordered weights.
 BEFORE_CUT: list[Pass] = [simplify, merge_duplicates, block_convolutions]
+# Sums are fused only here, after the cut, because dropping an unused output's gradient needs the Add nodes.
 BEFORE_RUNNING: list[Pass] = [
     simplify,
     merge_duplicates,

@@ -41,8 +41,10 @@ def turn_thin_products(graph: Graph, target: Target) -> Graph:
 def _is_thin(node: Node) -> bool:
     if node.kind != "Gemm" or not node.attrs.get("transB") or node.outputs[0].dtype != FLOAT:
         return False
-    rows, weights = node.outputs[0].shape[0], static_size(node.inputs[1].type.shape) or 0
-    return isinstance(rows, int) and rows in _FEW_ROWS and weights >= _LARGE_MATRIX and node.inputs[1].dim(0) > 4 * rows
+    weights = node.inputs[1]
+    if (static_size(weights.type.shape) or 0) < _LARGE_MATRIX or node.outputs[0].shape[0] not in _FEW_ROWS:
+        return False
+    return min(weights.dims()) > 4 * node.outputs[0].dim(0)
 
 
 def _turned(node: Node) -> Value | None:
