@@ -11,9 +11,9 @@ from ..errors import ModelError
 from .protos import tensors
 from .types import numpy_dtype
 
-# Each level of loops can double the work of finding the shapes that hold in every iteration.
 DEEPEST_SUBGRAPH = 12
 DEEPEST_FUNCTION = 64
+# Each level of loops doubles the work of differentiating what is inside, so there a node counts twice.
 MOST_NODES = 1_000_000
 MOST_CREATED_BYTES = 2**30
 # Sizes in bytes must fit the runtime's 64 bits.
@@ -62,7 +62,7 @@ class _Measurer:
         stored = (*scope.initializer, *scope.sparse_initializer) if isinstance(scope, GraphProto) else ()
         parts = [part for node in scope.node for part in self._parts(node, callers, depth)]
         total = _combined([_Extent(len(scope.node), sum(map(_dense_bytes, stored))), *parts])
-        _check(total.nodes, MOST_NODES, "nodes once its functions are inlined")
+        _check(total.nodes, MOST_NODES, "nodes, with functions inlined and loop bodies counted twice")
         _check(total.subgraph_depth, DEEPEST_SUBGRAPH, "levels of nested subgraphs")
         _check(total.function_depth, DEEPEST_FUNCTION, "levels of nested functions")
         return total
@@ -70,7 +70,9 @@ class _Measurer:
     def _parts(self, node: NodeProto, callers: tuple[_Key, ...], depth: int) -> list[_Extent]:
         key = (node.domain, node.op_type, node.overload)
         if key not in self.functions:
-            return list(self._attributes(node.attribute, callers, depth))
+            repeats = 2 if node.op_type in ("Loop", "Scan", "SequenceMap") else 1
+            parts = self._attributes(node.attribute, callers, depth)
+            return [part._replace(nodes=repeats * part.nodes, references=repeats * part.references) for part in parts]
         body = self.function(key, callers, depth)
         given = _combined(list(self._attributes(node.attribute, callers, depth)))
         defaults = self._attributes(self.functions[key].attribute_proto, (*callers, key), depth)

@@ -41,8 +41,8 @@ def nested_branches(depth):
     return model
 
 
-def nested_loops(depth):
-    body = f"y{depth} = Neg(x{depth})"
+def nested_loops(depth, spare_nodes=0):
+    body = f"y{depth} = Neg(x{depth}) " + " ".join(f"spare{n} = Neg(X)" for n in range(spare_nodes))
     for n in range(depth, 0, -1):
         inner = f"b (int64 i{n}, bool c{n}, float[2] x{n}) => (bool d{n}, float[2] y{n})"
         body = f'y{n - 1} = Loop(once, "", x{n - 1}) <body = {inner} {{ d{n} = Identity(c{n}) {body} }}>'
@@ -94,6 +94,7 @@ REFUSED = {
     "recursion": (lambda: nested_calls(2, innermost="y = local.f2(x)"), "calls itself"),
     "doubling calls": (lambda: nested_calls(60, calls=2), "1,000,000 nodes"),
     "doubling graphs": (repeated_graph, "1,000,000 nodes"),
+    "large body in deep loops": (lambda: nested_loops(DEEPEST_SUBGRAPH, 300), "1,000,000 nodes"),
     "branches": (lambda: nested_branches(DEEPEST_SUBGRAPH + 1), "12 levels of nested subgraphs"),
     "many branches": (lambda: nested_branches(2000), "12 levels of nested subgraphs"),
     "repeated constant": (repeated_constant, "bytes of constants"),
