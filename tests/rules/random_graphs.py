@@ -161,6 +161,8 @@ class RandomModel:
 
     def einsum(self, a, b):
         equation = self.pick(["...i,...i->...", "...ij,...kj->...ik", "bij,bij->bj", "...i,ij->j..."])
+        if equation.count("...") == 3 and self.runs[0][a].dim() != self.runs[0][b].dim():
+            raise RuntimeError  # ONNX wants every ellipsis to stand for as many axes
         self.emit("Einsum", lambda *xs: torch.einsum(equation, *xs), [a, b], equation=equation)
 
     MOVES = (unary, unary, binary, binary, binary, dense, scaled, divide, where, reduce, softmax, transposed_product)

@@ -7,6 +7,7 @@ import pytest
 import ortbridge._autodiff.rules  # noqa: F401
 from ortbridge._autodiff.registry import LOWERINGS, RULES
 from ortbridge._graph.expansions.registry import EXPANSIONS
+from ortbridge._graph.inference import _TYPE_RULES
 
 from . import harness
 from .samples import SAMPLES, TESTED_ELSEWHERE
@@ -29,6 +30,12 @@ def test_every_rule_has_a_sample():
     assert {key for key in BUILT_IN - sampled if key[1] not in TESTED_ELSEWHERE} == set()
     for op_type, module in TESTED_ELSEWHERE.items():
         assert op_type in (Path(__file__).parent / module).read_text()
+
+
+def test_what_reading_a_model_needs_is_registered_by_the_graph_layer():
+    """The rules are imported later, so a process's first model would be read differently."""
+    modules = {function.__module__ for function in (*_TYPE_RULES.values(), *EXPANSIONS.values())}
+    assert {module for module in modules if not module.startswith("ortbridge._graph.")} == set()
 
 
 @every_sample

@@ -2,46 +2,20 @@
 
 from __future__ import annotations
 
-import string
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from ..._graph.builder import op
-from ..._graph.dims import broadcast_shapes
-from ..._graph.inference import output_types
+from ..._graph.expansions.standard_types import einsum_labels
 from ..._graph.ir import Value
 from ..._graph.tensors import along, arange, keep_where, shape_of, squeeze, sum_to, unsqueeze
-from ..._graph.types import Type
 from ..registry import gradient, lowering
-
-
-def _explicit(equation: str, operands: Sequence[Value]) -> tuple[list[str], str]:
-    """The labels of each operand and of the result, with a letter for every axis."""
-    left, arrow, result = equation.replace(" ", "").partition("->")
-    terms = left.split(",")
-    hidden = [x.rank - len(term.replace("...", "")) for term, x in zip(terms, operands, strict=True)]
-    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(hidden)]
-    if len(spare) < max(hidden):
-        raise NotImplementedError("it has more axes than there are letters")
-    if not arrow:
-        result = "..." + "".join(letter for letter in sorted(string.ascii_letters) if left.count(letter) == 1)
-    terms = [term.replace("...", spare[len(spare) - n :]) for term, n in zip(terms, hidden, strict=True)]
-    return terms, result.replace("...", spare)
-
-
-@output_types("Einsum")
-def _einsum_type(*operands: Value, equation: str) -> Type:
-    """ONNX's inference overlooks that a label of size 1 broadcasts."""
-    terms, result = _explicit(equation, operands)
-    sizes = [pair for term, x in zip(terms, operands, strict=True) for pair in zip(term, x.shape, strict=True)]
-    shapes = [broadcast_shapes([(size,) for label, size in sizes if label == wanted]) or () for wanted in result]
-    return Type(operands[0].dtype, tuple(shape[0] for shape in shapes))
 
 
 @lowering("Einsum")
 def einsum_without_broadcasts(*operands: Value, equation: str) -> Value | None:
-    terms, result = _explicit(equation, operands)
+    terms, result = einsum_labels(equation, operands)
     pairs = list(zip(terms, operands, strict=True))
     return _contract(pairs, result) if any(_stretched_axes(pairs)) else None
 
@@ -54,7 +28,7 @@ def _stretched_axes(operands: Sequence[tuple[str, Value]]) -> list[list[int]]:
 
 @gradient("Einsum")
 def einsum(g: Value, y: Value, *operands: Value, equation: str) -> Any:
-    terms, result = _explicit(equation, operands)
+    terms, result = einsum_labels(equation, operands)
 
     def for_operand(index: int) -> Value:
         x, term = operands[index], terms[index]

@@ -5,12 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from ..._graph.builder import literal, op, vector
-from ..._graph.dims import fresh_dim
-from ..._graph.inference import output_types, sizes_in
 from ..._graph.ir import Value
 from ..._graph.rewriting import assume_shape
 from ..._graph.tensors import along, arange, cast, cast_like, narrow, reshape, scalar, unsqueeze
-from ..._graph.types import INT64, Type
+from ..._graph.types import INT64
 from ..registry import gradient, lowering
 
 
@@ -42,18 +40,6 @@ def dft(g: Value, y: Value, x: Value, length: Any = None, axis: Any = None, *, i
         shape = op.Where(op.Equal(arange(x.rank), axis), size // 2 + 1, 1)
         spectrum = op.Slice(spectrum, [0], size // 2 + 1, axis) * reshape(weights, shape)
     return assume_shape(narrow(_resized(spectrum, axis, _length(x, axis)), -1, 0, x.dim(-1)), x.shape)
-
-
-@output_types("STFT")
-def _stft_type(signal: Value, step: Value, window: Any = None, length: Any = None, onesided: int = 1) -> Type:
-    """ONNX's inference rejects signals without the last axis, which the runtime takes."""
-    samples, (stride,) = signal.shape[1], sizes_in(step) or [None]
-    (size,) = (sizes_in(length) or [None]) if length is not None else (samples,) if window is None else window.shape
-    if not isinstance(size, int):
-        return Type(signal.dtype, (signal.shape[0], fresh_dim(), fresh_dim(), 2))
-    is_known = isinstance(samples, int) and isinstance(stride, int) and samples >= size and stride > 0
-    frames = (int(samples) - size) // int(stride or 1) + 1 if is_known else fresh_dim()
-    return Type(signal.dtype, (signal.shape[0], frames, size // 2 + 1 if onesided else size, 2))
 
 
 @lowering("STFT")

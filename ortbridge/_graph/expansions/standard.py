@@ -7,11 +7,9 @@ from typing import Any
 
 from ..attributes import schema_of
 from ..builder import op, vector
-from ..dims import Shape, fresh_dim, product
-from ..inference import output_types
 from ..ir import Graph, Node, Value, ordered_nodes, placeholder
 from ..tensors import along, cast, cast_like, reduce_mean, reshape, widen
-from ..types import DOUBLE, FLOATS, INT64, UNDEFINED, Type
+from ..types import DOUBLE, FLOATS, INT64, UNDEFINED
 from .registry import expansion
 
 
@@ -70,38 +68,6 @@ def batch_normalization(
     pairs = ((mean, batch_mean), (var, batch_var))
     running = [old * momentum + cast_like(new, old) * (1 - momentum) for old, new in pairs]
     return [y, *running, batch_mean, 1 / op.Sqrt(batch_var + epsilon)]
-
-
-@output_types("MeanVarianceNormalization")
-def _same_type(x: Value, **_: Any) -> Type:
-    return x.type
-
-
-@output_types("Attention")
-def _attention_types(
-    q: Value, k: Value, v: Value, mask: Any = None, past_key: Any = None, *others: Any, **attrs: Any
-) -> list[Type]:
-    """ONNX's inference takes unknown sizes for 0."""
-
-    def by_head(x: Value, heads: str) -> Shape:
-        if x.rank == 4:
-            return x.shape
-        batch, length, width = x.shape
-        return batch, attrs[heads], length, width // attrs[heads] if isinstance(width, int) else fresh_dim()
-
-    if any(x.type.shape is None for x in (q, k, v)):
-        return [Type(q.dtype), Type(q.dtype), Type(v.dtype), Type(q.dtype)]
-    batch, heads, queries, _ = by_head(q, "q_num_heads")
-    (_, groups, keys, key_width), width = by_head(k, "kv_num_heads"), by_head(v, "kv_num_heads")[3]
-    if past_key is not None:
-        past = None if past_key.type.shape is None else past_key.shape[2]
-        keys = past + keys if isinstance(past, int) and isinstance(keys, int) else fresh_dim()
-    return [
-        Type(q.dtype, (batch, heads, queries, width) if q.rank == 4 else (batch, queries, product([heads, width]))),
-        Type(q.dtype, (batch, groups, keys, key_width)),
-        Type(v.dtype, (batch, groups, keys, width)),
-        Type(q.dtype, (batch, heads, queries, keys)),
-    ]
 
 
 @expansion("InstanceNormalization")
