@@ -20,11 +20,18 @@ options = parser.parse_args()
 *training, images, labels = digits()
 model = onnx.load(write_cnn(options.out / "digits_cnn.onnx", *training, epochs=3 if options.small else 20))
 
-# The score is the sum of each image's best logit. Ask for its gradient at the last feature maps.
+# The score is how far each image's best logit stands above its mean logit, which means nothing by itself.
+# Ask for its gradient at the last feature maps.
 last_relu = [node for node in model.graph.node if node.op_type == "Relu"][-1]
-model.graph.node.append(helper.make_node("Hardmax", ["logits"], ["best_class"]))
-model.graph.node.append(helper.make_node("Mul", ["logits", "best_class"], ["best_logit"]))
-model.graph.node.append(helper.make_node("ReduceSum", ["best_logit"], ["score"], keepdims=0))
+model.graph.node.extend(
+    [
+        helper.make_node("ReduceMax", ["logits", "axis_one"], ["best_logit"]),
+        helper.make_node("ReduceMean", ["logits", "axis_one"], ["mean_logit"]),
+        helper.make_node("Sub", ["best_logit", "mean_logit"], ["lead"]),
+        helper.make_node("ReduceSum", ["lead"], ["score"], keepdims=0),
+    ]
+)
+model.graph.initializer.append(numpy_helper.from_array(np.int64([1]), "axis_one"))
 maps = last_relu.output[0]
 model.graph.output.append(onnx.ValueInfoProto(name=maps))
 explainer = gradient_model(model, wrt=maps, of="score")
