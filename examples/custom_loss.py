@@ -28,7 +28,8 @@ settings = {
 
 pinball = onnx.parser.parse_model("""
     <ir_version: 9, opset_import: ["": 18]>
-    pinball (float[N, 1] prediction, float[N, 1] target) => (float[N, 1] loss) <float high = {0.9}, float low = {-0.1}> {
+    pinball (float[N, 1] prediction, float[N, 1] target) => (float[N, 1] loss)
+    <float high = {0.9}, float low = {-0.1}> {
         gap = Sub(target, prediction)
         if_below = Mul(gap, high)
         if_above = Mul(gap, low)

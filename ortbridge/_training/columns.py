@@ -23,7 +23,7 @@ class Column:
         self._name = name
         self._onnx_dtype = wanted.dtype
         self.dtype = numpy_dtype(wanted.dtype)
-        self._data = data.tocsr() if sparse.issparse(data) else as_array(data, name)
+        self._data: Any = data.tocsr() if sparse.issparse(data) else as_array(data, name)
         if self._data.ndim == 0:
             raise InputError(f"{name} must have one entry for each row, but got {data!r}")
         self.rows: int = self._data.shape[0]
@@ -47,12 +47,16 @@ class Column:
         return data.dtype == self.dtype and data.flags.c_contiguous and data.flags.aligned
 
     def take(self, rows: np.ndarray | slice) -> np.ndarray:
-        block = self._data[rows]
+        block: Any = self._data[rows]
         block = block.toarray() if sparse.issparse(block) else block
         return np.ascontiguousarray(block, self.dtype).reshape(len(block), *self.row_shape)
 
     def _fitted_shape(self, wanted: Shape | None) -> tuple[int, ...]:
         given = self._data.shape[1:]
+        if 0 in given:
+            raise InputError(
+                f"{self._name} has 0 feature(s) (shape={self._data.shape}) while a minimum of 1 is required."
+            )
         if wanted is None:
             return given
         if not wanted:
@@ -68,7 +72,8 @@ class Column:
         raise InputError(f"{self._name} must have shape {describe((None, *row))}, but got {list(self._data.shape)}")
 
     def _check(self, allow_nan: bool) -> None:
-        data, name = self._data, self._name
+        data: Any = self._data
+        name = self._name
         if self._onnx_dtype == STRING:
             if sparse.issparse(data) or not (data.dtype.kind == "U" or all(isinstance(x, str) for x in data.flat)):
                 raise InputError(f"{name} must hold strings only, with none missing")
@@ -79,9 +84,8 @@ class Column:
             except (TypeError, ValueError) as error:
                 raise InputError(f"{name} must hold {dtype_name(self._onnx_dtype)}: {error}") from error
         if data.dtype.kind not in "biuf" and data.dtype != self.dtype:
-            note = " (Complex data not supported)" if data.dtype.kind == "c" else ""
-            raise InputError(f"{name} must hold {dtype_name(self._onnx_dtype)}, but got {data.dtype}{note}")
-        values = data.data if sparse.issparse(data) else data
+            raise InputError(f"{name} must hold {dtype_name(self._onnx_dtype)}, but got {data.dtype}")
+        values: Any = data.data if sparse.issparse(data) else data
         step = max(1, _BLOCK_ELEMENTS // max(1, math.prod(values.shape[1:])))
         for start in range(0, len(values), step):
             block = values[start : start + step]
@@ -102,6 +106,9 @@ def as_array(data: Any, name: str) -> np.ndarray:
     if np.ma.is_masked(data):
         raise InputError(f"{name} has masked entries; fill them or drop their rows")
     try:
-        return np.asarray(data.toarray() if sparse.issparse(data) else data)
+        array = np.asarray(data.toarray() if sparse.issparse(data) else data)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} is not a rectangular array: {error}") from error
+    if array.dtype.kind == "c":
+        raise InputError(f"Complex data not supported: {name} holds {array.dtype}")
+    return array

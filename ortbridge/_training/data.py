@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from .._graph.dims import static_size
 from .._graph.types import DOUBLE, Type
@@ -21,7 +22,7 @@ class Dataset:
 
     columns: list[Column]
     weights: np.ndarray | None = None
-    subset: np.ndarray | None = field(default=None)
+    subset: np.ndarray | None = None
 
     def __len__(self) -> int:
         return self.columns[0].rows if self.subset is None else len(self.subset)
@@ -69,7 +70,7 @@ def column_names(table: Any) -> list[str] | None:
 
 def by_name(data: Any, names: Collection[str], argument: str) -> dict[str, Any]:
     """One array for each name, out of a dict, a DataFrame's columns, or a lone array."""
-    if isinstance(data, Mapping):
+    if isinstance(data, Mapping) and not sparse.issparse(data):  # a DOK matrix is a dict
         keys = {key: key for key in data}
         if unknown := [key for key in data if key not in names]:
             raise InputError(f"{argument} has an entry {unknown[0]!r}, but the model takes {list(names)}")
@@ -93,5 +94,8 @@ def feature_columns(X: Any, inputs: Mapping[str, Type], argument: str, allow_nan
     columns = {}
     for name, data in by_name(X, inputs, argument).items():
         described = f"{argument} (input {name!r})"
+        shape = inputs[name].shape or ()
+        if len(shape) == 2 and static_size(shape[1:]) is None and getattr(data, "ndim", 2) == 1:
+            raise InputError(f"{described} is 1-D, which could be one row or one column. Reshape your data to 2-D")
         columns[described] = Column(data, inputs[name], described, allow_nan=allow_nan)
     return columns

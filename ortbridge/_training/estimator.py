@@ -19,6 +19,7 @@ from .._events import phase
 from .._graph.source import Source
 from ..errors import InputError, ModelError
 from .checkpoint import VERSION, read_checkpoint, require_version, write_checkpoint
+from .columns import as_array
 from .data import column_names
 from .fitting import Fit, Plan
 from .initialisation import fresh_weights
@@ -207,7 +208,7 @@ class Trainer(Predictor):
         if is_first:
             progress.seed = _seed(self.random_state)
             progress.feature_names = column_names(X)
-            shape = np.shape(X[:1]) if isinstance(X, list | tuple) else getattr(X, "shape", ())
+            shape: Any = as_array(X[:1], "X").shape if isinstance(X, list | tuple) else getattr(X, "shape", ())
             progress.feature_count = int(shape[1]) if len(shape) > 1 else None
         if previous is None and not self.warm_start:
             random = np.random.default_rng([progress.seed or 0, 1])
@@ -288,7 +289,7 @@ class Trainer(Predictor):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_version(state.get("version"), "the pickled trainer")
-        vars(self).update(state["attributes"])
+        self.__dict__.update(state["attributes"])
         if "progress" in state:
             source = Source.load(self.model_onnx) if state["model"] is None else Source.from_data(state["model"])
             model = self.model_onnx if state["model_is_current"] else None

@@ -136,7 +136,7 @@ def _penalties(source: Source, penalty: Any) -> dict[str, ElasticLearningPenalty
     form = 'penalty must look like {weight name: {"l1": a, "l2": b}}'
     if not isinstance(penalty, Mapping | None):
         raise InputError(f"{form}, not {penalty!r}")
-    found = {}
+    found: dict[str, ElasticLearningPenalty] = {}
     for pattern, strengths in (penalty or {}).items():
         if not isinstance(strengths, Mapping) or not set(strengths) <= {"l1", "l2"}:
             raise InputError(f"{form}, but {pattern!r} has {strengths!r}")

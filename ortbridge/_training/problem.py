@@ -100,7 +100,7 @@ class Problem:
             raise InputError(f"learning_penalty must be an ElasticLearningPenalty or None, not {penalty!r}")
         strengths = penalty._strengths() if penalty is not None else (0, 0)
         trained = frozenset(self.model_weights)
-        penalised = trained if not any(strengths) or penalty.weights is None else self._penalised(penalty.weights)
+        penalised = trained if penalty is None or penalty.weights is None else self._penalised(penalty.weights)
         frozen = {name: array for name, array in weights.items() if name not in trained}
         key = (chain, strengths, penalised, gradients, [(name, id(array)) for name, array in frozen.items()])
         if self._latest is None or self._latest[0] != key:

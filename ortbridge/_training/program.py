@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from functools import reduce
 from typing import NamedTuple
 
-from .._graph.builder import emit, literal, op
+from .._graph.builder import emit, literal
 from .._graph.dims import fresh_dim
 from .._graph.ir import Graph, building, placeholder
 from .._graph.tensors import cast, full
 from .._graph.types import DOUBLE, INT64, Type
+from .._runtime.binding import planned_session
 from .._runtime.session import Session
 from .._runtime.tuning import tune
 from .._runtime.tuning.scans import lean_scan
@@ -22,6 +22,7 @@ from .updates import counts_steps, slots_of
 # A slow machine's pace. Estimates, unlike timings, give every run the same calls.
 _SECONDS_PER_NODE = 3e-6
 _SECONDS_PER_MULTIPLY_ADD = 2e-10
+_SECONDS_OF_A_SMALL_STEP = 0.002
 
 
 class Signature(NamedTuple):
@@ -40,8 +41,10 @@ class Program:
     def __init__(self, recipe: Recipe, signature: Signature) -> None:
         with building(recipe.objective.opsets):
             step = tune_step(tune(_step(recipe, signature), recipe.target), recipe.target)
-            self.session = Session(_many_steps(step, recipe, signature), recipe.target)
+            graph = _many_steps(step, recipe, signature)
         self.seconds_per_step = _seconds(step)
+        is_small = self.seconds_per_step < _SECONDS_OF_A_SMALL_STEP
+        self.session = (planned_session if is_small else Session)(graph, recipe.target)
 
 
 def _step(recipe: Recipe, signature: Signature) -> Graph:
@@ -74,7 +77,7 @@ def _many_steps(step: Graph, recipe: Recipe, signature: Signature) -> Graph:
     with building(origin=UPDATE):
         # Zero, unless the last update overflowed, which no loss would show until the next call.
         sums = [emit("ReduceSum", [value], {"keepdims": 0}, types=[Type(value.dtype, ())])[0] for value in final]
-        health = reduce(op.Add, [cast(total, recipe.dtype) for total in sums]) * 0
+        health = emit("Sum", [cast(total, recipe.dtype) for total in sums], {}, types=[rate.type])[0] * 0
         return Graph([*state, rate, *data], [*final, losses + health])
 
 

@@ -32,6 +32,7 @@ FORMS = {
     "object": lambda X: X.astype(object),
     "csr": sparse.csr_matrix,
     "coo": sparse.coo_array,
+    "dok": sparse.dok_array,
     "dict": lambda X: {"X": X},
     "frame": lambda X: pytest.importorskip("pandas").DataFrame(X, columns=list("abcd")),
 }

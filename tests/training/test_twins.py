@@ -275,7 +275,8 @@ def test_add_loss_output_survives_taken_names_and_renaming():
 def test_a_cnn_trains():
     model = parse(
         """cnn (float[N, 1, 6, 6] X) => (float[N, 3] Y) {
-            c = Conv<pads = [1, 1, 1, 1]>(X, k, kb)  r = Relu(c)  p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(r)
+            c = Conv<pads = [1, 1, 1, 1]>(X, k, kb)  r = Relu(c)
+            p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(r)
             f = Flatten(p)  Y = Gemm<transB = 1>(f, w, b)
         }""",
         k=randn(8, 1, 3, 3) / 3,
