@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from .._graph.builder import op
 from .._graph.ir import Graph, Node, Origin, Value, building, ordered_nodes, placeholder
 from .._graph.rewriting import extract, replay
 from .._graph.tensors import same_shape
@@ -86,7 +87,9 @@ def cut(joint: Joint, can_save: Callable[[Value], bool]) -> Cut:
         elif node is not None:
             if value in computed and node.is_random:
                 origin = node.origin or Origin(node.op_type, node.op_type)
-                raise Blocked([Blocker(origin.node, node.kind, "not implemented: its random result cannot be saved")])
+                reason = "not implemented: its random result cannot be saved"
+                # With static shapes, a Loop may keep in a tensor what it otherwise keeps in a sequence.
+                raise Blocked([Blocker(origin.node, node.kind, reason, needs_shapes=node.kind == "Loop")])
             pending.extend(operand for operand in node.operands if operand not in seen)
             seen.update(node.operands)
     saved = sorted((v for v in crossing if v not in available), key=lambda value: value.serial)
@@ -114,7 +117,11 @@ def without_seeds(backward: Graph, seed_count: int, absent: Collection[int]) -> 
     zeros = {seeds[index] for index in absent}
     live = set(seeds) - zeros
 
-    def prune(node: Node) -> Value | None:
+    def without_nan(value: Value) -> Value:
+        """Not plain zeros, since a rule may have packed other values in with a gradient."""
+        return op.Where(op.IsNaN(value), 0, value) if value.node and value.is_tensor and value.is_float else value
+
+    def prune(node: Node) -> Value | Sequence[Value] | None:
         carried = [value for value in node.outputs if carries_gradient(value)]
         if any(value in live for value in node.operands):
             live.update(carried)
@@ -122,6 +129,10 @@ def without_seeds(backward: Graph, seed_count: int, absent: Collection[int]) -> 
                 for term, other in (node.inputs, node.inputs[::-1]):
                     if other in zeros and same_shape(term, node.outputs[0]):
                         return term
+            if not zeros.isdisjoint(node.operands):
+                cleaned = node.copy([without_nan(value) if value in zeros else value for value in node.inputs])
+                live.update(filter(carries_gradient, cleaned.outputs))
+                return cleaned.outputs
         elif any(value in zeros for value in node.operands):
             zeros.update(carried)  # the backward pass is linear in its gradients
         return None
