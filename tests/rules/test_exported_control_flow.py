@@ -165,7 +165,7 @@ def test_gradient_reaches_weights_that_are_stored_inside_bodies():
     "holder",
     [
         "Loop (two, yes, x) <body = b (int64 i, bool go, s) => (bool on, t) {{ on = Identity (go)  {} }}>",
-        # The carried value's size is not known to stay the same, so the draws are kept in a sequence.
+        # The carried value's size is not known to stay the same, unless the module fixes its shapes.
         "Loop (two, yes, x) <body = b (int64 i, bool go, a) => (bool on, t) {{ on = Identity (go)"
         "  s = Concat <axis = 0> (a, nothing)  {} }}>",
         "Scan (x, steps) <num_scan_inputs = 1, body = b (s, unused) => (t) {{ {} }}>",
@@ -175,8 +175,9 @@ def test_a_module_never_draws_twice(holder):
     body = holder.format("r = RandomUniformLike <low = 1.0, high = 2.0> (s)  t = Mul (s, r)")
     text = f"m (float[N] x) => (float[N] y) {{ z = {body}  y = Mul (z, x) }}"
     module = ortbridge.OnnxModule(model_of(text, steps=np.zeros(2, np.int64), nothing=np.zeros(0, np.float32)))
-    x = torch.linspace(1, 2, 8, requires_grad=True)
-    y = module(x)
-    torch.testing.assert_close(torch.autograd.grad(y.sum(), x, retain_graph=True)[0], 2 * y / x)
+    for size in (8, 5):
+        x = torch.linspace(1, 2, size, requires_grad=True)
+        y = module(x)
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x, retain_graph=True)[0], 2 * y / x)
     with pytest.raises(ortbridge.UnsupportedOperatorError, match="random"):
         torch.autograd.grad(torch.autograd.grad(y.sum(), x, create_graph=True)[0].sum(), x)
