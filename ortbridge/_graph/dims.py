@@ -60,6 +60,9 @@ def _factors(dims: Iterable[Dim]) -> tuple[int, list[str]]:
         if not isinstance(dim, str):
             number *= int(dim)
             continue
+        if "|" in dim and "&" in dim:
+            symbols.append(fresh_dim())  # escaped a second time, it could read like another size
+            continue
         # "|" is escaped inside a product, so that each separator splits only its own level.
         for factor in [dim.replace("*", "x").replace("|", "&")] if "|" in dim else dim.split("*"):
             if factor.isdigit():

@@ -154,7 +154,7 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "Not": np.logical_not,
     "Or": np.logical_or,
     "Range": _range,
-    "ReduceProd": lambda x, keepdims=1: np.prod(x, keepdims=bool(keepdims), dtype=x.dtype),
+    "ReduceProd": lambda x, *, keepdims=1: np.prod(x, keepdims=bool(keepdims), dtype=x.dtype),
     "Sqrt": np.sqrt,
     "Sub": _same_type(np.subtract),
     "Where": np.where,
