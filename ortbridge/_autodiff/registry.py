@@ -25,6 +25,7 @@ class Rule:
 
 RULES: dict[_Key, Rule] = {}
 LOWERINGS: dict[_Key, Rule] = {}
+USER_RULES: dict[_Key, Rule] = {}
 ZERO_DERIVATIVE: set[_Key] = set()
 NOT_DIFFERENTIABLE: dict[_Key, str] = {}
 
@@ -87,16 +88,14 @@ def register_gradient(op_type: str, domain: str = "") -> Callable[[_Function], _
     A gradient that has a broadcast shape is summed to its input's. Inputs left off the end, attributes
     that the rule does not take, and `NotImplementedError` all make ortbridge refuse the node.
 
-    The operator may be a function defined in the model. Rules apply to graphs that are built afterwards.
+    The operator may be a function defined in the model. The rule is for the model's own nodes, not for those
+    that other operators, losses or gradients are made of. It applies to graphs that are built afterwards.
     """
-    from . import rules  # noqa: F401 (the built-in ones must come first, to be replaced)
 
     def register(function: _Function) -> _Function:
         key = ("" if domain == "ai.onnx" else domain, op_type)
-        LOWERINGS.pop(key, None)
-        NOT_DIFFERENTIABLE.pop(key, None)
-        ZERO_DERIVATIVE.discard(key)
+        USER_RULES[key] = Rule(function, broadcasts=True)
         KEPT_WHOLE.add(key)
-        return gradient(op_type, domain=key[0], broadcasts=True)(function)
+        return function
 
     return register

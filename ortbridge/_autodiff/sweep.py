@@ -11,7 +11,7 @@ from onnx import TensorProto
 
 from .._graph.attributes import schema_of
 from .._graph.dims import contradict, describe
-from .._graph.expansions.registry import KEPT_WHOLE, keyword_arguments
+from .._graph.expansions.registry import keyword_arguments
 from .._graph.ir import Graph, Node, Origin, Value, building, next_serial, ordered_nodes, placeholder
 from .._graph.rewriting import adopt, alias, assume_shape, inline
 from .._graph.tensors import cast, sum_to
@@ -25,6 +25,7 @@ from .registry import (
     NOT_DIFFERENTIABLE,
     QUANTISERS,
     RULES,
+    USER_RULES,
     ZERO_DERIVATIVE,
     NotDifferentiableError,
     Rule,
@@ -121,6 +122,8 @@ class _Sweep:
 
     def _lower(self, node: Node) -> list[Value] | None:
         key = (node.domain, node.op_type)
+        if _users_rule(node):
+            return None
         try:
             with building(origin=node.origin), _refusing_invalid(node):
                 if (lowering := LOWERINGS.get(key)) and lowering.takes_node:
@@ -171,12 +174,13 @@ class _Sweep:
         key = (node.domain, node.op_type)
         if node in self._failures:
             raise self._failures[node]
-        if key in ZERO_DERIVATIVE:
-            return []
-        if key in NOT_DIFFERENTIABLE:
-            raise NotDifferentiableError(NOT_DIFFERENTIABLE[key])
-        if (rule := RULES.get(key)) is None:
-            raise NotImplementedError("it has no gradient rule")
+        if (rule := _users_rule(node)) is None:
+            if key in ZERO_DERIVATIVE:
+                return []
+            if key in NOT_DIFFERENTIABLE:
+                raise NotDifferentiableError(NOT_DIFFERENTIABLE[key])
+            if (rule := RULES.get(key) or USER_RULES.get(key)) is None:
+                raise NotImplementedError("it has no gradient rule")
         wanted = [value in self._active for value in node.inputs]
         if rule.takes_node:
             results = rule.function(node, arriving, wanted)
@@ -202,13 +206,21 @@ class _Sweep:
         return pairs
 
 
+def _users_rule(node: Node) -> Rule | None:
+    """Nodes that we made, to restate another operator or its gradient, keep their true derivatives."""
+    origin = node.origin
+    # The nodes of a SequenceMap's body all have the SequenceMap as their origin.
+    is_theirs = origin is not None and origin.direction == "forward" and origin.op_type in (node.op_type, "SequenceMap")
+    return USER_RULES.get((node.domain, node.op_type)) if is_theirs else None
+
+
 @contextmanager
 def _refusing_invalid(node: Node) -> Iterator[None]:
     """Our rules assume a valid node with known types. What a user's own rule raises is theirs to see."""
     try:
         yield
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        if isinstance(error, OrtBridgeError) or (node.domain, node.op_type) in KEPT_WHOLE:
+        if isinstance(error, OrtBridgeError) or _users_rule(node):
             raise
         raise NotImplementedError(f"its inputs or attributes are invalid or of unknown type ({error!r})") from error
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from .._graph.builder import like, literal, op
+from .._graph.expansions.registry import KEPT_WHOLE
 from .._graph.expansions.standard import normalise_batch
 from .._graph.ir import Value, context
 from .._graph.tensors import arange, cast, cast_like, keep_where, reshape_like
@@ -63,6 +64,7 @@ class ModeSwitch:
             return list(op.Dropout(x, outputs=2)) if in_file else None
         if is_nested:
             return None if in_file else _refuse_nested("dropout")
+        _refuse_users_rule("Dropout")
         rate = cast(ratio, DOUBLE) if isinstance(ratio, Value) else literal(0.5 if ratio is None else ratio, DOUBLE)
         if is_switched:
             rate = keep_where(training, rate)
@@ -78,6 +80,7 @@ class ModeSwitch:
             return [op.BatchNormalization(x, *rest, epsilon=epsilon), mean, var, mean, var] if in_file else None
         if is_nested:
             return _refuse_nested("batch_norm")
+        _refuse_users_rule("BatchNormalization")
         y, batch_mean, batch_var = normalise_batch(x, scale, bias, epsilon)
         samples = cast_like(op.Size(x) // op.Max(op.Size(scale), 1), batch_var)
         momentum = attrs.get("momentum", 0.9)
@@ -87,6 +90,14 @@ class ModeSwitch:
         pairs = ((mean, batch_mean), (var, batch_var))
         running = [old * momentum + cast_like(new, old) * (1 - momentum) for old, new in pairs]
         return [y, *running, batch_mean, 1 / op.Sqrt(batch_var + epsilon)]
+
+
+def _refuse_users_rule(op_type: str) -> None:
+    if ("", op_type) in KEPT_WHOLE:
+        raise UnsupportedOperatorError(
+            f"the registered gradient rule of {op_type} cannot apply in training mode, where other operators stand "
+            "in for the node"
+        )
 
 
 def _refuse_nested(option: str) -> NoReturn:

@@ -1,6 +1,5 @@
 import pytest
 
-import ortbridge._autodiff.rules  # noqa: F401
 from ortbridge._autodiff import registry
 from ortbridge._graph.expansions.registry import KEPT_WHOLE
 
@@ -8,7 +7,7 @@ from ortbridge._graph.expansions.registry import KEPT_WHOLE
 @pytest.fixture(autouse=True)
 def restored_rules():
     """Rules that a test registers end with it."""
-    tables = [registry.RULES, registry.LOWERINGS, registry.NOT_DIFFERENTIABLE, registry.ZERO_DERIVATIVE, KEPT_WHOLE]
+    tables = [registry.USER_RULES, KEPT_WHOLE]
     copies = [table.copy() for table in tables]
     yield
     for table, copy in zip(tables, copies, strict=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from ..._graph.expansions.registry import KEPT_WHOLE
 from ..._graph.ir import Graph
 from ..._graph.rewriting import rewrite
 from ..target import Target
@@ -45,7 +46,14 @@ BEFORE_RUNNING: list[Pass] = [
 
 def tune_for_gradient(graph: Graph, target: Target) -> Graph:
     """Restate a forward graph, in standard operators, so that its gradient comes out cheaper."""
-    return _apply(BEFORE_GRADIENT, graph, target)
+    return graph if KEPT_WHOLE and _has_users_rule(graph) else _apply(BEFORE_GRADIENT, graph, target)
+
+
+def _has_users_rule(graph: Graph) -> bool:
+    """Restating such a node would keep its value and lose its gradient."""
+    return any(
+        (node.domain, node.op_type) in KEPT_WHOLE or any(map(_has_users_rule, node.subgraphs)) for node in graph.nodes()
+    )
 
 
 def tune_joint(graph: Graph, target: Target) -> Graph:
