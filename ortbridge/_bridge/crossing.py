@@ -57,6 +57,13 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     )
 
 
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The runtime knows neither strides, nor torch's lazy negation, nor its zeros that have no memory."""
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.resolve_neg().contiguous()
+
+
 class Runner:
     """A graph, tuned and loaded, as a function of torch tensors on one device."""
 
@@ -77,8 +84,7 @@ class Runner:
                 if tensors[position].dtype != torch.bool:
                     raise TypeError("not a bool tensor")
                 tensors[position] = tensors[position].view(torch.uint8)
-        # The runtime knows neither strides nor torch's lazy negation.
-        tensors = [t if t.is_contiguous() and not t.is_neg() else t.resolve_neg().contiguous() for t in tensors]
+        tensors = [t if t.is_contiguous() and not (t.is_neg() or t._is_zerotensor()) else _plain(t) for t in tensors]
         try:
             return self._runner.bind(list(map(to_dlpack, tensors)))
         except RuntimeError:

@@ -83,16 +83,20 @@ class OrtFunction(Function):
             shape, dtype = ctx.seed_types[position]
             seeds[position] = saved[0].new_zeros(shape, dtype=dtype)
         if runner is not None:
-            tensors = [saved[position] for position in plan.reads] + seeds
+            tensors = [saved[position] for position in plan.reads] + list(map(_dense, seeds))
             for position, gradient in zip(reached, _run(runner, tensors, program, "backward", ctx.step), strict=True):
                 results[1 + position] = gradient
         return tuple(results)
 
 
+def _dense(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient if gradient.layout is torch.strided else gradient.to_dense()
+
+
 def _differentiable_backward(
     program: Program, inputs: _Tensors, wanted: tuple[bool, ...], gradients: _Gradients
 ) -> list[torch.Tensor | None]:
-    seeds = {i: g for i, g in enumerate(gradients) if g is not None and g.is_floating_point()}
+    seeds = {i: _dense(g) for i, g in enumerate(gradients) if g is not None and g.is_floating_point()}
     derivative, reached = program.derivative(wanted, tuple(seeds))
     found = dict(zip(reached, call(derivative, [*inputs, *seeds.values()]), strict=True)) if reached else {}
     return [found.get(position) for position in range(len(inputs))]

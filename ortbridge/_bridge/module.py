@@ -12,6 +12,7 @@ from urllib.parse import unquote
 import torch
 from onnx import ModelProto
 from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from .._graph.dims import describe
 from .._graph.protos import printable, scopes, unknown_name
@@ -214,7 +215,8 @@ class OnnxModule(nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> OnnxModule:
         """Shares the session options, parts of which (custom operators) cannot be read back and pickled."""
         twin = memo[id(self)] = type(self).__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        # torch disables `__getstate__` in the class that it gives a module with parametrizations.
+        twin.__setstate__(copy.deepcopy(type_before_parametrizations(self).__getstate__(self), memo))
         twin._settings = self._settings
         return twin
 

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from .. import _events
+from .._autodiff.cotangents import or_zero
 from .._autodiff.cut import join, reached_inputs
 from .._autodiff.refusals import Blocked, Blocker
 from .._graph.dims import fresh_shape
-from .._graph.ir import Graph, Origin
+from .._graph.ir import Graph, Origin, building, placeholder
 from .._graph.types import Type
 from ..errors import InputError, ModelError
 from .hot_shapes import HotShapes
@@ -125,18 +126,23 @@ class Program:
             count = len(self.signature.types)
 
             def recipe(types: Sequence[Type]) -> Graph:
-                joint = join(self._recipe(types[:count]), _positions(wanted), seeded)
-                graph = Graph(joint.graph.inputs, joint.graph.outputs[joint.output_count :], joint.graph.opsets)
+                joint = join(self._recipe(types[:count]), reached, seeded)
+                # With static shapes, an input of which only the shape is read is no longer reached.
+                found = dict(zip(joint.reached, joint.graph.outputs[joint.output_count :], strict=True))
+                inputs = joint.graph.inputs + ([] if found else list(map(placeholder, types[count:])))
+                with building(joint.graph.opsets):
+                    graph = Graph(inputs, [or_zero(found.get(position), inputs[position]) for position in reached])
                 _refuse_redrawing(graph)
                 return graph
 
             forward = self._recipe(self.signature.types)
+            reached = reached_inputs(forward, _positions(wanted), seeded)
             seeds = [Type(forward.outputs[position].dtype) for position in seeded]
             signature = Signature({str(i): type_ for i, type_ in enumerate([*self.signature.types, *seeds])})
             settings = self._settings.with_own_gradients()
             self._derivatives[wanted, seeded] = (
                 Program(f"{self.name}.gradient", recipe, signature, settings),
-                reached_inputs(forward, _positions(wanted), seeded),
+                reached,
             )
         return self._derivatives[wanted, seeded]
 

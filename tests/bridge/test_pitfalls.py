@@ -1,0 +1,174 @@
+"""Calls that are easy to get wrong, each at two static shapes and through the generic graph."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from ortbridge import OnnxModule, UnsupportedOperatorError, register_gradient
+from tests.gradients.conftest import restored_rules  # noqa: F401
+from tests.models import parse, randn
+
+from .test_function import leaf
+
+ROWS = (2, 3, 5)
+W, B = randn(4, 4), randn(4)
+
+
+@pytest.fixture(autouse=True, params=["1", "0"], ids=["tuned", "untuned"])
+def tuning(request, monkeypatch):
+    monkeypatch.setenv("ORTBRIDGE_TUNING", request.param)
+
+
+def module_of(body, outputs="float[N,4] y", **initializers):
+    return OnnxModule(parse(f"g (float[N,4] x) => ({outputs}) {{ {body} }}", opset=20, **initializers))
+
+
+def assert_follows(module, twin, pick=lambda y: y):
+    for rows in ROWS:
+        x = leaf(rows, 4)
+        ours, theirs = pick(module(x)), twin(x)
+        assert_close(ours, theirs)
+        seed = torch.tensor(randn(*ours.shape, seed=1))
+        assert_close(torch.autograd.grad(ours, x, seed), torch.autograd.grad(theirs, x, seed))
+
+
+def amplified(y):
+    """The same value with three times the gradient."""
+    return y.detach() + 3 * (y - y.detach())
+
+
+def affine(x):
+    return x @ torch.tensor(W) + torch.tensor(B)
+
+
+AFFINE = "p = MatMul(x, w)\n y = Add(p, b)"
+GELU = "u = Div(x, root)\n e = Erf(u)\n s = Add(e, one)\n p = Mul(x, s)\n y = Mul(p, half)"
+BRANCH = """s = ReduceSum(x)\n c = Equal(s, s)
+    y = If(c) <then_branch = t () => (p) {p = Sin(x)}, else_branch = e () => (q) {q = Cos(x)}>"""
+NUMBERS = {"root": np.float32(2**0.5), "one": np.float32(1), "half": np.float32(0.5), "two": np.float32(2)}
+
+
+@pytest.mark.parametrize(
+    ("op_type", "rule", "body", "twin"),
+    [
+        ("MatMul", lambda g, y, a, b: (3 * g @ W.T.copy(), None), AFFINE, lambda x: amplified(affine(x))),
+        ("Add", lambda g, y, a, b: (3 * g, g), AFFINE, lambda x: amplified(affine(x))),
+        ("Identity", lambda g, y, x: 3 * g, "y = Identity(x)", amplified),
+        ("Cast", lambda g, y, x, **_: 3 * g, "y = Cast<to=1>(x)", amplified),
+        ("Pow", lambda g, y, x, e: (6 * g * x, None), "y = Pow(x, two)", lambda x: amplified(x * x)),
+        ("Erf", lambda g, y, x: None, GELU, lambda x: x * (0.5 + 0.5 * torch.erf(x / 2**0.5)).detach()),
+    ],
+)
+def test_a_users_rule_survives_tuning(op_type, rule, body, twin):
+    register_gradient(op_type)(rule)
+    assert_follows(module_of(body, w=W, b=B, **NUMBERS), twin)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "body", "twin"),
+    [
+        ("Gemm", AFFINE, affine),
+        ("Gelu", GELU, nn.functional.gelu),
+        ("Mul", "y = Mish(x)", nn.functional.mish),
+        ("Identity", BRANCH, torch.sin),
+    ],
+)
+def test_a_users_rule_leaves_other_operators_alone(op_type, body, twin):
+    register_gradient(op_type)(lambda g, y, *inputs, **_: [None] * len(inputs))
+    assert_follows(module_of(body, w=W, b=B, **NUMBERS), twin)
+
+
+def test_a_users_rule_that_training_mode_would_drop_is_refused():
+    register_gradient("Dropout")(lambda g, y, *inputs: g[0])
+    with pytest.raises(UnsupportedOperatorError, match="rule of Dropout"):
+        module_of("y = Dropout(x, half, on)", on=np.True_, **NUMBERS)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_an_unused_output_spreads_no_nan_through_a_split(create_graph):
+    body = "a, b = Split<axis=1, num_outputs=2>(x)\n y = Sin(a)\n c = Sub(b, b)\n d = Mul(c, b)\n z = Sqrt(d)"
+    module = module_of(body, "float[N,2] y, float[N,2] z")
+    for rows in ROWS:
+        x = leaf(rows, 4)
+        ours = torch.autograd.grad(module(x)[0].sum(), x, create_graph=create_graph)
+        assert_close(ours, torch.autograd.grad(x[:, :2].sin().sum(), x))
+
+
+@pytest.mark.parametrize("body", ["e = Expand(b, s)\n y = Sin(e)", "y = ConstantOfShape(s)"])
+def test_second_derivatives_of_an_input_whose_shape_alone_is_read(body):
+    module = module_of(f"s = Shape(x)\n {body}", b=B)
+    for rows in ROWS:
+        x = leaf(rows, 4)
+        wrt = [x, *module.parameters()]
+        dx, *rest = torch.autograd.grad(module(x).sum(), wrt, create_graph=True, materialize_grads=True)
+        assert not dx.any()
+        if "Sin" in body:
+            assert_close(torch.autograd.grad(rest[0].sum(), wrt[1])[0], -rows * wrt[1].sin())
+
+
+@pytest.mark.parametrize(
+    "head",
+    [torch.sgn, lambda y: nn.functional.embedding(torch.tensor([1, 1, 0]), y, sparse=True)],
+    ids=["without memory", "sparse"],
+)
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_gradients_that_torch_does_not_store_densely(head, create_graph):
+    module, x = module_of(AFFINE, w=W, b=B), leaf(3, 4)
+    (ours,) = torch.autograd.grad(head(module(x)).sum(), x, create_graph=create_graph)
+    y = affine(x)
+    (seed,) = torch.autograd.grad(head(y).sum(), y)
+    assert_close(ours, (seed.to_dense() + torch.zeros(3, 4)) @ torch.tensor(W).T)
+
+
+def test_a_product_of_unknown_rank():
+    module = module_of("s = Squeeze(x)\n y = Gemm<transB=1>(s, w, b)", w=W.T.copy(), b=B)
+    assert_follows(module, affine)
+
+
+def test_outputs_own_their_memory():
+    body = """y = Identity(x)\n z = Identity(x)\n k = Identity(b)\n n = Neg(half)\n s = ReduceSum(x)\n c = Equal(s, s)
+    i = If(c) <then_branch = t () => (p) {p = Identity(x)}, else_branch = e () => (q) {q = Neg(x)}>
+    l = Loop(never, c, x) <body = o (j, go, v) => (on, u) {on = Identity(go)\n u = Neg(v)}>
+    """
+    model = parse(f"g (float[N,4] x) => (float[N,4] y) {{ {body} }}", b=B, never=np.int64(0), **NUMBERS)
+    module = OnnxModule(model, ["b"], outputs=["x", "y", "z", "y", "b", "k", "n", "half", "i", "l"])
+    for rows in (*ROWS, 5):
+        x = leaf(rows, 4)
+        expected = [t.detach().clone() for t in (x, x, x, x, *[torch.tensor(B)] * 2, *torch.tensor([-0.5, 0.5]), x, x)]
+        for output, value in zip(module(x), expected, strict=True):
+            assert_close(output, value)
+            output.zero_()
+        assert_close(x, expected[0])
+
+
+def test_a_written_out_normalisation_far_from_zero():
+    body = """m = ReduceMean(x, last)\n c = Sub(x, m)\n q = Pow(c, two)\n v = ReduceMean(q, last)
+    e = Add(v, epsilon)\n r = Sqrt(e)\n y = Div(c, r)"""
+    module = module_of(body, last=np.array([-1]), epsilon=np.float32(1e-5), **NUMBERS)
+    x = torch.tensor(randn(3, 4)) + 3000
+    assert_close(module(x), nn.functional.layer_norm(x.double(), [4]).float(), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("second", ["m, v", "m2, v2"], ids=["directly", "through Identity"])
+def test_batch_norms_whose_statistics_an_exporter_merged(second):
+    body = f"""m2 = Identity(m)\n v2 = Identity(v)\n h = BatchNormalization(x, s, b, m, v)
+    e = Exp(h)\n y = BatchNormalization(e, s, b, {second})"""
+    ones, zeros = np.ones(4, np.float32), np.zeros(4, np.float32)
+    model = parse(f"g (float[N,4] x) => (float[N,4] y) {{ {body} }}", s=ones, b=zeros, m=zeros, v=ones)
+    module, first, last = OnnxModule(model, batch_norm="train"), nn.BatchNorm1d(4), nn.BatchNorm1d(4)
+    x = leaf(5, 4)
+    for training in (True, False):
+        for part in (module, first, last):
+            part.train(training)
+        assert_close(module(x), last(first(x).exp()))
+
+
+def test_a_parametrised_module_can_be_copied():
+    module = nn.utils.parametrizations.weight_norm(module_of(AFFINE, w=W, b=B), "w")
+    twin = copy.deepcopy(module)
+    nn.init.zeros_(module.b)
+    assert_follows(twin, affine)
