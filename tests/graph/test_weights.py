@@ -89,7 +89,7 @@ def cases():
     )
 
 
-@pytest.mark.parametrize(("model", "expected"), cases())
+@pytest.mark.parametrize(("model", "expected"), list(cases()))
 def test_what_counts_as_a_weight(model, expected):
     assert list(trainable_weights(model)) == expected
     assert list(trainable_weights(in_constant_nodes(model))) == expected
