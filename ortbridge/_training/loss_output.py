@@ -17,6 +17,7 @@ from .._graph.reading import Model
 from .._graph.renaming import onnx_rename_names
 from .._graph.rewriting import alias
 from .._graph.source import Source
+from .._graph.stored import COEFFICIENT_OPERATORS, catalogue
 from .._graph.tensors import cast_like
 from .._graph.types import Type, type_to_proto
 from .._graph.weights import select_weights
@@ -44,7 +45,8 @@ def add_loss_output(
     """A copy of the model with a label input, whose outputs are the loss and the prediction.
 
     The loss is Σ weight·loss over the rows, plus the penalty. The metadata records its parts for
-    `OrtGradientOptimizer`. An inner tensor or output that has one of the new names gets a number.
+    `OrtGradientOptimizer`. An inner tensor or output that has one of the new names gets a number, as in
+    `label2`; where an input or a weight has it, the new name gets the number.
 
     Args:
         model: a `ModelProto`, its bytes or its path.
@@ -61,13 +63,15 @@ def add_loss_output(
     if isinstance(loss, GraphLoss):
         raise InputError("give a loss graph to OrtGradientForwardBackwardOptimizer, as learning_loss")
     source = Source.load(model)
-    new_names = [loss_name, label_name, *([] if weight_name is None else [weight_name])]
     output = _chosen_output(source, output_index)
     classes, mirrored = declared_classes(source, output), mirrored_weights(source)
     penalties = _penalties(source, penalty)
     # Done first, because opening a linear node frees names such as "label".
     prediction, proto = _bare_model(source, output, penalties)
-    proto, prediction = _make_room(proto, source, new_names, prediction)
+    new_names = _free_names(proto, [loss_name, label_name, *([] if weight_name is None else [weight_name])])
+    loss_name, label_name = new_names[:2]
+    weight_name = None if weight_name is None else new_names[2]
+    proto, prediction = _make_room(proto, new_names, prediction)
     bare = Source.load(proto)
     probe = Probe(bare, list(penalties))
     free = Names([*names_in(proto), *new_names])
@@ -166,21 +170,21 @@ def _bare_model(source: Source, output: str, penalised: Mapping[str, Any]) -> tu
     return graph.output[0].name, proto
 
 
-def _make_room(proto: ModelProto, source: Source, new_names: list[str], prediction: str) -> tuple[ModelProto, str]:
-    if len(set(new_names)) < len(new_names) or not all(isinstance(name, str) and name for name in new_names):
-        raise InputError(f"loss_name, label_name and weight_name must be different names, not {new_names}")
+def _free_names(proto: ModelProto, wanted: list[str]) -> list[str]:
+    """The wanted names, except where the model's inputs or weights depend on them."""
+    if len(set(wanted)) < len(wanted) or not all(isinstance(name, str) and name for name in wanted):
+        raise InputError(f"loss_name, label_name and weight_name must be different names, not {wanted}")
+    kept = {item.name for item in proto.graph.input} | set(catalogue(proto))
+    kept |= {node.output[0] for node in proto.graph.node if node.op_type in COEFFICIENT_OPERATORS}
+    free = Names([*names_in(proto), *wanted])
+    return [free.claim(name) if name in kept else name for name in wanted]
+
+
+def _make_room(proto: ModelProto, new_names: list[str], prediction: str) -> tuple[ModelProto, str]:
     taken = names_in(proto)
-    for name in new_names:
-        if name in source.inputs or name in source.stored or (name in taken and f"{name}.coefficients" in _own(proto)):
-            raise ModelError(f"the model already has an input or a weight named {name!r}; choose another name")
-    free = Names(taken)
+    free = Names([*taken, *new_names])
     renamed = {name: free.claim(name) for name in new_names if name in taken}
     return (onnx_rename_names(proto, renamed) if renamed else proto), renamed.get(prediction, prediction)
-
-
-def _own(proto: ModelProto) -> set[str]:
-    """The weights that are named after the node that holds them."""
-    return {f"{node.output[0]}.coefficients" for node in proto.graph.node if node.op_type.startswith("Linear")}
 
 
 def _named(scores: Scores, probe: Probe, prediction: str) -> tuple[str, Scores]:

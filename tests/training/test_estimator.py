@@ -203,6 +203,7 @@ def test_bad_settings_are_refused_by_fit(setting):
         trainer.fit(X, Y)
 
 
+@pytest.mark.slow
 def test_grid_search_over_a_pipeline_in_two_processes():
     pipeline = make_pipeline(StandardScaler(), clone(forward_backward(mlp(), max_iter=20)))
     key = "ortgradientforwardbackwardoptimizer__learning_rate__eta0"
@@ -210,9 +211,14 @@ def test_grid_search_over_a_pipeline_in_two_processes():
     assert search.best_params_ == {key: 0.1}
 
 
+@pytest.mark.slow
 def test_training_imports_no_torch():
-    code = "from tests.training.support import *; import sys; forward_backward(mlp()).fit(*regression())"
-    subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True)
+    code = (
+        "import sys, onnxruntime; before = 'torch' in sys.modules;"  # onnxruntime-training imports it by itself
+        "from tests.training.support import *; forward_backward(mlp()).fit(*regression());"
+        "assert ('torch' in sys.modules) == before"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.skipif(HAS_CUDA, reason="CUDA is installed")

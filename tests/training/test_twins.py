@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from sklearn.base import clone
 from sklearn.neural_network import MLPRegressor
 from torch.nn import functional
 
@@ -266,8 +267,10 @@ def test_add_loss_output_survives_taken_names_and_renaming():
     trainer = ob.OrtGradientOptimizer(model, max_iter=3, batch_size=5, shuffle=False, learning_rate=constant_rate())
     assert_tracks(trainer.fit(X, y), torch_fit(mlp(), half_square, X, y))
     np.testing.assert_allclose(run(trainer.get_trained_onnx(mlp()), {"X": X})[0][:, 0], trainer.predict(X), atol=1e-6)
-    with pytest.raises(ob.ModelError, match="already has an input"):
-        ob.add_loss_output(mlp(), label_name="X")
+    named = ob.onnx_rename_names(mlp(), {"X": "label", "w1": "weight", "w2": "loss"})
+    model = ob.add_loss_output(named, "half_squared_error", weight_name="weight")
+    assert [item.name for item in model.graph.input] == ["label", "label2", "weight2"]
+    assert clone(trainer).set_params(model_onnx=model).fit(X, y).train_losses_ == trainer.train_losses_
     with pytest.raises(ob.InputError, match="no option 'delta'"):
         ob.add_loss_output(mlp(), "elastic", delta=1)
 
@@ -315,3 +318,83 @@ def test_gradients_from_onnxruntime_training(rate):
     else:
         with pytest.raises(ob.ProviderError, match="onnxruntime-training"):
             trainer.fit(X, y)
+
+
+@both_trainers
+@pytest.mark.parametrize("rate", [constant_rate(), "Adam"])
+def test_scalar_shared_unused_and_float64_weights(make, rate):
+    model = parse(
+        """odd (double[N, 4] X) => (double[N] Y) {
+            a = MatMul(X, m)  b = MatMul(a, m)  c = MatMul(b, v)  Y = Mul(c, gain)
+        }""",
+        m=randn(4, 4, dtype=np.float64) / 3,
+        v=randn(4, dtype=np.float64),
+        gain=np.float64(0.7),
+        unused=np.ones(3),
+    )
+    X, y = (array.astype(np.float64) for array in regression())
+    trainer = make(model, weights_to_train=["gain", "unused", "v", "m"], learning_rate=rate).fit(X, y)
+    w = {name: torch.tensor(array, requires_grad=True) for name, array in clone(trainer).get_state().items()}
+    stepper = torch.optim.Adam(w.values()) if rate == "Adam" else torch.optim.SGD(w.values(), 0.05)
+    for rows in 3 * torch.arange(23).split(5):
+        stepper.zero_grad()
+        d = torch.tensor(X)[rows] @ w["m"] @ w["m"] @ w["v"] * w["gain"] - torch.tensor(y)[rows]
+        (d * d / 2).mean().backward()
+        stepper.step()
+    assert_close(trainer.get_state(), {name: value.detach().numpy() for name, value in w.items()}, 1e-10)
+    with pytest.raises(ob.ModelError, match="none of the weights"):
+        trainer.set_params(weights_to_train=["unused"]).fit(X, y)
+
+
+@both_trainers
+def test_a_label_for_each_pixel(make):
+    model = parse(
+        "segment (float[N, 2, H, W] X) => (float[N, 3, H, W] Y) { z = Conv(X, k)  Y = Softmax<axis = 1>(z) }",
+        k=randn(3, 2, 1, 1),
+    )
+    X, y = randn(23, 2, 4, 5), np.arange(23 * 20).reshape(23, 4, 5) % 3
+
+    def twin(w, X, y):
+        return functional.cross_entropy(functional.conv2d(X, w["k"]), y, reduction="none").sum((1, 2))
+
+    trainer = make(model, "log").fit(X, y)
+    assert_tracks(trainer, torch_fit(model, twin, X, y))
+    np.testing.assert_array_equal(trainer.predict(X), run(trainer.get_trained_onnx(model), {"X": X})[0].argmax(1))
+
+
+def test_a_model_with_a_loop_of_its_own():
+    model = parse(
+        """recurrent (float[N, 3, 4] X) => (float[N, 4] Y) {
+            start = ReduceMean<keepdims = 0>(X, axes)
+            Y = Scan<num_scan_inputs = 1, scan_input_axes = [1], body = g (float[N, 4] h, float[N, 4] x) => (next) {
+                a = MatMul(h, w)  b = Add(a, x)  next = Tanh(b)
+            }>(start, X)
+        }""",
+        axes=[1],
+        w=randn(4, 4) / 2,
+    )
+    X, y = randn(23, 3, 4), randn(23, 4)
+
+    def twin(w, X, y):
+        h = X.mean(1)
+        for x in X.unbind(1):
+            h = (h @ w["w"] + x).tanh()
+        return ((h - y) ** 2).sum(1) / 2
+
+    assert_tracks(forward_backward(model).fit(X, y), torch_fit(model, twin, X, y))
+
+
+def test_a_graph_without_a_label_is_fitted_on_x_alone():
+    model = parse(
+        """auto (float[N, 4] X) => (float loss) {
+            r = MatMul(X, w)  d = Sub(r, X)  loss = ReduceSumSquare<keepdims = 0>(d)
+        }""",
+        w=randn(4, 4),
+    )
+    X = randn(23, 4)
+    trainer = ob.OrtGradientOptimizer(model, max_iter=3, batch_size=5, shuffle=False, learning_rate=constant_rate())
+    assert_tracks(trainer.fit(X), torch_fit(model, lambda w, X, y: ((X @ w["w"] - X) ** 2).sum(1), X, X))
+    with pytest.raises(ob.InputError, match="label_name"):
+        trainer.fit(X, X)
+    with pytest.raises(ob.InputError, match="sample_weight_name"):
+        trainer.fit(X, sample_weight=WEIGHTS)
