@@ -160,6 +160,8 @@ class _Uses:
             return not self._source.value(entry.name).any()
         if index and node.op_type.endswith(("Conv", "ConvTranspose", "Normalization")):
             return self._is_filler(entry, node, index)
+        if node.op_type in ("Mul", "MatMul", "Einsum") and self._is_frequencies(entry, node):
+            return True
         if node.op_type == "Mul":  # the scale of dynamically quantised weights
             return any(self._comes_from(name, "DynamicQuantizeLinear") for name in node.input)
         if index == 1 and node.op_type == "Div":
@@ -175,6 +177,31 @@ class _Uses:
             return False
         value = self._source.value(entry.name)
         return (is_grouped or value.ndim == 0) and bool((value == (1 if index == 1 else 0)).all())
+
+    def _is_frequencies(self, entry: Stored, product: _Node) -> bool:
+        """Whether this is the ordered scale of frequencies from which positions get their sines and cosines."""
+        if entry.size < 2 or entry.size not in (entry.type.shape or ()) or not product.output:
+            return False
+        if {node.op_type for node, _ in self.final(product.output[0])} != {"Sin", "Cos"}:
+            return False
+        value = self._source.value(entry.name).ravel()
+        steps = np.diff(value)
+        return bool((value > 0).all() and ((steps < 0).all() or (steps > 0).all()))
+
+    def rotations(self, names: Iterable[str]) -> set[str]:
+        """The pairs of tables among `names` that hold the cosines and sines of the same angles, the first being 0."""
+        by_shape = defaultdict(list)
+        for name in names:
+            if all(node.op_type in ("Mul", "Gather") for node, _ in self.final(name)):
+                by_shape[self._source.stored[name].type.shape].append(name)
+        found: set[str] = set()
+        for group in (group for group in by_shape.values() if len(group) > 1):
+            for name in group:
+                sines = self._source.value(name)
+                if sines.flat[0] == 0 and sines.any():
+                    partners = [other for other in group if _is_circle(self._source.value(other), sines)]
+                    found.update([name, *partners] if partners else ())
+        return found
 
     def _comes_from(self, name: str, *op_types: str) -> bool:
         node = self.origin(name)[1]
@@ -211,9 +238,20 @@ class _Uses:
         return False
 
 
+def _is_circle(cosines: np.ndarray, sines: np.ndarray) -> bool:
+    radius = float(cosines.flat[0])  # not 1 in models with a stretched context
+    if radius <= 0 or abs(float(sines.max())) > 1.01 * radius or (cosines == radius).all():
+        return False
+    return bool(np.allclose(np.hypot(cosines, sines, dtype=np.float32), radius, rtol=1e-2, atol=0))
+
+
 def _is_mask(array: np.ndarray) -> bool:
     """Attention masks: values that stand for minus infinity, or one value above a diagonal and one below."""
-    if array.min() <= -min(1e30, float(np.finfo(np.float16).max) if array.itemsize == 2 else 1e30):
+    lowest = array.min()
+    if lowest <= -min(1e30, float(np.finfo(np.float16).max) if array.itemsize == 2 else 1e30):
+        return True
+    # Beside nothing but zeros, much less will do: Swin has -100, and older transformers -10,000.
+    if lowest <= -100 and array.max() == 0 and ((array == 0) | (array == lowest)).all():
         return True
     square = array.squeeze()
     if square.ndim != 2 or len(square) != len(square.T) or len(square) < 3 or square[0, -1] == square[-1, 0]:
@@ -226,7 +264,9 @@ def _is_mask(array: np.ndarray) -> bool:
 
 def default_weights(source: Source) -> list[str]:
     uses = _Uses(source)
-    return [name for name, entry in source.stored.items() if uses.is_weight(entry)]
+    names = [name for name, entry in source.stored.items() if uses.is_weight(entry)]
+    fixed = uses.rotations(names)
+    return [name for name in names if name not in fixed]
 
 
 def running_statistics(source: Source) -> list[str]:
@@ -258,7 +298,7 @@ def trainable_weights(model: Model) -> dict[str, np.ndarray]:
 
     These are its initializers, the weights held in Constant nodes, and the coefficients of
     `LinearRegressor` and `LinearClassifier` nodes (`<first output>.coefficients` and `.intercepts`).
-    Epsilons, exponents, scalar factors, masks, running statistics and scales are left out.
+    Epsilons, exponents, scalar factors, masks, rotary positions, running statistics and scales are left out.
     """
     source = Source.load(model)
     return {name: source.value(name).copy() for name in default_weights(source)}
