@@ -65,7 +65,9 @@ def _by_contender(title, chosen, cell):
     def entry(sources, name):
         if name not in sources:
             return ""
-        return cell(sources[name], name) if name in timed(sources[name]) else "failed"
+        if "error" in sources[name]["contenders"][name]:
+            return "failed"
+        return cell(sources[name], name) if name in timed(sources[name]) else ""
 
     rows = [[workload, *(entry(sources, name) for name in names)] for workload, sources in chosen.items()]
     return _table(title, ["Workload", *names], rows)

@@ -13,10 +13,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def sources(tmp_path_factory):
-    """What to give pip for each way of installing."""
-    folder = tmp_path_factory.mktemp("sources")
-    clone = folder / "clone"
+def clone(tmp_path_factory):
+    clone = tmp_path_factory.mktemp("sources") / "clone"
     generated = shutil.ignore_patterns(
         ".*", "*.egg-info", "__pycache__", "build", "dist", "node_modules", "out", "site"
     )
@@ -24,6 +22,13 @@ def sources(tmp_path_factory):
     author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for arguments in (["init"], ["add", "."], [*author, "commit", "-m", "Everything"]):
         command("git", *arguments, cwd=clone)
+    return clone
+
+
+@pytest.fixture(scope="module")
+def sources(clone):
+    """What to give pip for each way of installing."""
+    folder = clone.parent
     python("-m", "build", "--no-isolation", "--outdir", folder, clone, cwd=folder)
     return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz")), "git": f"git+{clone.as_uri()}"}
 
@@ -41,7 +46,7 @@ def files_of(package):
 
 
 @pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
-def test_installed_package(way, sources, tmp_path):
+def test_installed_package(way, sources, clone, tmp_path):
     packages, scripts = environment_with_our_dependencies(tmp_path / "env"), tmp_path / "env" / "bin"
 
     def run(program, *arguments):
@@ -50,7 +55,7 @@ def test_installed_package(way, sources, tmp_path):
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--ignore-installed"]
     run("python", "-m", "pip", "install", *offline, sources[way])
     assert run("python", "-c", "import ortbridge; print(ortbridge.__file__)").startswith(str(packages))
-    assert files_of(packages / "ortbridge") == files_of(ROOT / "ortbridge")
+    assert files_of(packages / "ortbridge") == files_of(clone / "ortbridge")
 
     write_model(tmp_path)
     assert "W1" in run("ortbridge", "inspect", "model.onnx")
