@@ -31,7 +31,7 @@ lint: setup
 	.venv/bin/mypy
 
 docs: .venv/with-docs
-	.venv/bin/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 .venv/bin/mkdocs build --strict
 
 bench: .venv/with-bench
 	.venv/bin/python -m benchmarks $(ARGS)
