@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cache
 
 import numpy as np
 
 from ..._graph.builder import literal, op
-from ..._graph.ir import Graph, Node, Value
+from ..._graph.ir import LOWEST_WORKING_OPSET, Graph, Node, Value, building, placeholder
 from ..._graph.tensors import same_shape
-from ..._graph.types import FLOAT
+from ..._graph.types import FLOAT, Type
+from ..session import Session
 from ..target import Target
 from .matching import fuse, made_by, number, scaled
 
@@ -65,8 +67,19 @@ def _normalisation(node: Node, is_private: _IsPrivate) -> Value | None:
     for variance, epsilon in _either_way(root.inputs[0], "Add"):
         square = made_by(_mean_of(variance), "Mul")
         if square and square.inputs == (centred, centred) and number(epsilon) and isinstance(x.shape[-1], int):
-            return op.LayerNormalization(x, literal(np.ones(x.shape[-1], np.float32)), epsilon=number(epsilon))
+            source = x if _kernel_centres_first() else centred
+            return op.LayerNormalization(source, literal(np.ones(x.shape[-1], np.float32)), epsilon=number(epsilon))
     return None
+
+
+@cache
+def _kernel_centres_first() -> bool:
+    """Older runtimes take the variance as E[x²] - E[x]², which cancels to noise far from zero."""
+    with building({"": LOWEST_WORKING_OPSET}):
+        x = placeholder(Type(FLOAT, (1, 2)))
+        session = Session(Graph([x], [op.LayerNormalization(x, [1, 1])]), Target(threads=1))
+    (y,) = session.own.run(None, {session.input_names[0]: np.array([[1e5 - 1, 1e5 + 1]], np.float32)})
+    return bool(np.allclose(y, [-1, 1], atol=1e-3))
 
 
 def _affine_part(node: Node, is_private: _IsPrivate) -> Value | None:
