@@ -13,7 +13,7 @@ from .._graph.builder import literal, op
 from .._graph.containers import is_optional, unwrapped
 from .._graph.ir import Graph, Value
 from .._graph.tensors import cast, keep_where, wrap_indices, zeros_like
-from .._graph.types import FLOAT, UNDEFINED, Type, type_to_proto
+from .._graph.types import BFLOAT16, FLOAT, UNDEFINED, Type, type_to_proto
 
 
 class _Zeros(Graph):
@@ -49,7 +49,8 @@ def only_at(sequence: Value, position: Value, gradient: Value) -> Value:
 
 def add(a: Value, b: Value) -> Value:
     if a.is_tensor:
-        return a + b
+        # The CPU provider can move and cast bfloat16, but not add it.
+        return cast(cast(a, FLOAT) + cast(b, FLOAT), BFLOAT16) if a.dtype == BFLOAT16 else a + b
     for total, term in ((a, b), (b, a)):
         # Reading each of n elements then costs n additions, not n * n.
         if (single := _single_element(term)) is not None:

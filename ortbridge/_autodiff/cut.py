@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .._graph.builder import op
 from .._graph.ir import Graph, Node, Origin, Value, building, ordered_nodes, placeholder
 from .._graph.rewriting import extract, replay
-from .._graph.tensors import same_shape
+from .._graph.tensors import cast, same_shape, widen
 from .cotangents import zero
 from .refusals import Blocked, Blocker
 from .sweep import Pullback, carries_gradient, vjp
@@ -119,7 +119,10 @@ def without_seeds(backward: Graph, seed_count: int, absent: Collection[int]) -> 
 
     def without_nan(value: Value) -> Value:
         """Not plain zeros, since a rule may have packed other values in with a gradient."""
-        return op.Where(op.IsNaN(value), 0, value) if value.node and value.is_tensor and value.is_float else value
+        if value.node is None or not value.is_tensor or not value.is_float:
+            return value
+        wide = widen(value)
+        return cast(op.Where(op.IsNaN(wide), 0, wide), value.dtype)
 
     def prune(node: Node) -> Value | Sequence[Value] | None:
         carried = [value for value in node.outputs if carries_gradient(value)]

@@ -187,7 +187,7 @@ class _Sweep:
         else:
             schema = schema_of(node.op_type, node.domain)
             several = len(arriving) > 1 or (schema is not None and schema.max_outputs > 1)
-            inputs, outputs = node.inputs, node.outputs
+            inputs, outputs = node.inputs[: len(node.inputs) - node.captures], node.outputs
             if any(value in self._active and value.dtype in _QUANTISED for value in inputs):
                 # Rules are written for floats, and see quantised integers as such.
                 inputs, outputs = tuple(map(_as_float, inputs)), tuple(map(_as_float, outputs))
@@ -199,7 +199,9 @@ class _Sweep:
             if not wanted[index]:
                 continue
             if index >= len(results):
-                raise NotImplementedError(f"its rule gives no gradient for input {index}")
+                is_inner = index >= len(node.inputs) - node.captures
+                which = f"{value.name!r}, which it reads inside" if is_inner else f"input {index}"
+                raise NotImplementedError(f"its rule gives no gradient for {which}")
             gradient = results[index]() if callable(results[index]) else results[index]
             if gradient is not None:
                 pairs.append((value, _fitted(gradient, node, index, rule.broadcasts)))

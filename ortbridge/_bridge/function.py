@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 from torch.autograd import Function, forward_ad
 
 from .. import _events
-from ..errors import InputError, OrtBridgeError
+from ..errors import InputError, OrtBridgeError, UnsupportedOperatorError
 from .crossing import Runner
 from .plan import Plan
 from .program import Program
@@ -86,6 +86,10 @@ class OrtFunction(Function):
             tensors = [saved[position] for position in plan.reads] + list(map(_dense, seeds))
             for position, gradient in zip(reached, _run(runner, tensors, program, "backward", ctx.step), strict=True):
                 results[1 + position] = gradient
+        if absent and plan.has_control_flow and any(g is not None and g.isnan().any() for g in results):
+            # Inside a body, the zeros fed for an unused output may have met an infinite derivative.
+            with suppress(UnsupportedOperatorError):
+                results[1:] = _differentiable_backward(program, saved[:count], ctx.needs_input_grad[1:], gradients)
         return tuple(results)
 
 

@@ -103,6 +103,6 @@ def _refuse_users_rule(op_type: str) -> None:
 def _refuse_nested(option: str) -> NoReturn:
     origin = context().origin
     raise UnsupportedOperatorError(
-        f"node {origin and origin.node!r} is inside an If, Loop or Scan, where {option} cannot be put in training "
-        "mode; use the module under .eval()"
+        f"node {origin and origin.node!r} is inside an If, Loop or Scan, or a function with a registered gradient, "
+        f"where {option} cannot be put in training mode; use the module under .eval()"
     )

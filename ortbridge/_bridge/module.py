@@ -216,7 +216,8 @@ class OnnxModule(nn.Module):
         """Shares the session options, parts of which (custom operators) cannot be read back and pickled."""
         twin = memo[id(self)] = type(self).__new__(type(self))
         # torch disables `__getstate__` in the class that it gives a module with parametrizations.
-        twin.__setstate__(copy.deepcopy(type_before_parametrizations(self).__getstate__(self), memo))
+        plain: Any = type_before_parametrizations(self)
+        twin.__setstate__(copy.deepcopy(plain.__getstate__(self), memo))
         twin._settings = self._settings
         return twin
 

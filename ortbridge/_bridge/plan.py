@@ -33,6 +33,7 @@ class Plan:
         self.reads += range(count, count + len(self.kept))
         self.forward = Runner(halves.forward, target, device)
         self._backward_graph = halves.backward
+        self.has_control_flow = any(node.kind in ("If", "Loop", "Scan") for node in graph.nodes())
         self._backward: dict[tuple[int, ...], tuple[Runner | None, list[int]]] = {}
         if self.reached:
             self._backward[()] = Runner(halves.backward, target, device), self.reached

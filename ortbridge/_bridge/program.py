@@ -95,8 +95,17 @@ class Program:
             if len(self._plans) >= _MOST_PLANS:
                 del self._plans[next(iter(self._plans))]
             with _events.phase("build", self.name):
-                self._plans[key] = self._build(key[0], wanted, device)
+                try:
+                    self._plans[key] = self._build(key[0], wanted, device)
+                except (InputError, ModelError):
+                    # These sizes may not fit a branch that they never take.
+                    if self._needs_shapes or _is_generic(key[0]) or not self._has_subgraphs():
+                        raise
+                    self._plans[key] = self._build(tuple(map(len, shapes)), wanted, device)
         return self._plans[key]
+
+    def _has_subgraphs(self) -> bool:
+        return any(node.subgraphs for node in self._recipe(self.signature.types).nodes())
 
     def _build(self, shapes: tuple[Any, ...], wanted: Sequence[bool], device: torch.device) -> Plan:
         """`shapes` holds the shape of each dynamic input, or only its rank."""

@@ -46,6 +46,14 @@ def _close(
     return graphs, captures
 
 
+def closed(arguments: _Values, body: Callable[[list[Value]], _Values]) -> tuple[Graph, list[Value]]:
+    """`body` as a graph of the arguments and then of the outer values that it reads, and those values."""
+    start = next_serial()
+    parameters = [placeholder(value.type) for value in arguments]
+    (graph,), captures = _close([(parameters, body(parameters))], start)
+    return graph, captures
+
+
 def _optional_like(value: Value, peer: Value) -> Value:
     return op.Optional(value) if is_optional(peer) and not is_optional(value) else value
 

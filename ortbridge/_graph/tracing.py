@@ -18,7 +18,7 @@ from .builder import emit
 from .dims import Shape, fresh_shape
 from .expansions.registry import EXPANSIONS, KEPT_WHOLE, keyword_arguments
 from .inference import can_infer
-from .ir import Graph, Node, Origin, Value, building, constant, context, placeholder
+from .ir import Node, Origin, Value, building, constant, context, placeholder
 from .protos import domain_of, in_running_order, label, printable, unknown_name
 from .reading import read_tensor
 from .rewriting import alias, assume_shape
@@ -163,6 +163,7 @@ class _Tracer:
             count -= 1
         if function := self._functions.get((node.domain, op_type, node.overload)):
             inner = replace(scope, prefix=f"{scope.prefix}{label(node)}/")
+            inner.is_subgraph |= (domain, op_type) in KEPT_WHOLE
             return _whole(op_type, domain, inputs, attrs, lambda xs: self._call(function, xs, attrs, inner))
         if not domain:
             if op_type in ("If", "Loop", "Scan"):
@@ -310,12 +311,14 @@ def _whole(
     """`expand(inputs)`, wrapped in a single node if the user has a gradient rule for the operator."""
     if (domain, op_type) not in KEPT_WHOLE:
         return expand(inputs)
-    parameters = [value if value is None else placeholder(value.type) for value in inputs]
-    results = expand(parameters)
-    if not results:
-        return results
-    body = Graph([value for value in parameters if value is not None], results)
-    return Node(op_type, inputs, attrs, [value.type for value in results], domain=domain, body=body).outputs
+
+    def expand_present(parameters: list[Value]) -> Sequence[Value]:
+        remaining = iter(parameters)
+        return expand([None if value is None else next(remaining) for value in inputs]) or []
+
+    body, captures = control.closed([value for value in inputs if value is not None], expand_present)
+    types = [value.type for value in body.outputs]
+    return Node(op_type, [*inputs, *captures], attrs, types, domain=domain, captures=len(captures), body=body).outputs
 
 
 def _declared(scope: _Scope, name: str) -> Type:

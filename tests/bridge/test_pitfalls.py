@@ -2,6 +2,7 @@
 
 import copy
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -88,6 +89,53 @@ def test_a_users_rule_that_training_mode_would_drop_is_refused():
         module_of("y = Dropout(x, half, on)", on=np.True_, **NUMBERS)
 
 
+def with_function(arguments, body, **initializers):
+    text = f"""g (float[N,4] x) => (y) {{ y = local.F({arguments}) }}
+    <domain: "local", opset_import: ["": 18]> F ({arguments}) => (y) {{ {body} }}"""
+    return parse(text, domains={"local": 1}, **initializers)
+
+
+def test_a_users_rule_for_a_function_that_holds_a_weight():
+    register_gradient("F", "local")(lambda g, y, x: 3 * g)
+    model = with_function("x", "k = Constant<value=float[4]{1, 2, 3, 4}>()\n y = Add(x, k)")
+    assert_follows(OnnxModule(model, []), lambda x: amplified(x + torch.arange(1, 5)))
+    with pytest.raises(UnsupportedOperatorError, match=r"'F\.k', which it reads inside"):
+        OnnxModule(model)
+
+
+def test_statistics_that_a_users_rule_would_hide_are_refused():
+    register_gradient("F", "local")(lambda g, y, x, *rest: (g, *[None] * 4))
+    model = with_function("x, s, b, m, v", "y = BatchNormalization(x, s, b, m, v)", s=B, b=-B, m=0 * B, v=B * B)
+    with pytest.raises(UnsupportedOperatorError, match="function with a registered gradient"):
+        OnnxModule(model, batch_norm="train")
+
+
+@pytest.mark.parametrize("unfit", ["Add(x, k)", "MatMul(k, x)"])
+def test_sizes_that_fit_only_the_branch_taken(unfit):
+    assert_follows(module_of(BRANCH.replace("Cos(x)", unfit), k=randn(7, 4)), torch.sin)
+
+
+def test_a_bfloat16_weight_that_is_read_twice():
+    body = "p = Cast<to=1>(w)\n t = Transpose(w)\n q = Cast<to=1>(t)\n h = MatMul(x, p)\n y = MatMul(h, q)"
+    model = parse(f"g (float[N,4] x) => (y) {{ {body} }}", w=W.astype(ml_dtypes.bfloat16))
+    module, x = OnnxModule(model, ["w"]), leaf(3, 4)
+    twin = x @ module.w.float() @ module.w.T.float()
+    assert_close(*(torch.autograd.grad(y.sum(), module.w) for y in (module(x), twin)))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y, z = Loop(n, , x, x) <body = o (j, go, u, v) => (on, a, r) {on = Identity(go)\n a = Sin(u)\n r = Sqrt(v)}>",
+        """s = ReduceSum(x)\n c = Equal(s, s)\n y, z = If(c) <then_branch = t () => (p, q) {p = Sin(x)\n q = Sqrt(x)},
+        else_branch = e () => (u, v) {u = Neg(x)\n v = Neg(x)}>""",
+    ],
+    ids=["Loop", "If"],
+)
+def test_an_unused_output_spreads_no_nan_through_a_body(body):
+    assert_follows(module_of(body, "y, z", n=np.int64(1)), torch.sin, lambda outputs: outputs[0])
+
+
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_an_unused_output_spreads_no_nan_through_a_split(create_graph):
     body = "a, b = Split<axis=1, num_outputs=2>(x)\n y = Sin(a)\n c = Sub(b, b)\n d = Mul(c, b)\n z = Sqrt(d)"
@@ -145,12 +193,14 @@ def test_outputs_own_their_memory():
         assert_close(x, expected[0])
 
 
-def test_a_written_out_normalisation_far_from_zero():
+@pytest.mark.parametrize("width", [4, 768])
+def test_a_written_out_normalisation_far_from_zero(width):
     body = """m = ReduceMean(x, last)\n c = Sub(x, m)\n q = Pow(c, two)\n v = ReduceMean(q, last)
     e = Add(v, epsilon)\n r = Sqrt(e)\n y = Div(c, r)"""
-    module = module_of(body, last=np.array([-1]), epsilon=np.float32(1e-5), **NUMBERS)
-    x = torch.tensor(randn(3, 4)) + 3000
-    assert_close(module(x), nn.functional.layer_norm(x.double(), [4]).float(), atol=2e-3, rtol=0)
+    model = parse(f"g (float[N,{width}] x) => (y) {{ {body} }}", last=[-1], epsilon=np.float32(1e-5), **NUMBERS)
+    x, seed = (torch.tensor(randn(3, width)) + 3000).requires_grad_(), torch.tensor(randn(3, width, seed=1))
+    results = [OnnxModule(model)(x), nn.functional.layer_norm(x.double(), [width]).float()]
+    assert_close(*[(y, *torch.autograd.grad(y, x, seed)) for y in results], atol=1e-2, rtol=0)
 
 
 @pytest.mark.parametrize("second", ["m, v", "m2, v2"], ids=["directly", "through Identity"])
