@@ -17,6 +17,7 @@ from .._runtime.native import CapsuleRunner, passes_bool_as_bytes
 from .._runtime.session import Session
 from .._runtime.target import Device, Target
 from .._runtime.tuning import tune
+from ..errors import OrtBridgeError
 
 TORCH_DTYPES: dict[int, torch.dtype] = {
     TensorProto.BOOL: torch.bool,
@@ -88,6 +89,11 @@ class Runner:
         try:
             return self._runner.bind(list(map(to_dlpack, tensors)))
         except RuntimeError:
+            if any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):
+                raise OrtBridgeError(
+                    "gradients batched by vectorize=True or is_grads_batched=True cannot enter an ONNX model; "
+                    "leave that option off, or use torch.func.jacrev"
+                ) from None
             # Older runtimes also mind the strides that torch ignores, those of axes of size 0 or 1.
             return self._runner.bind([to_dlpack(t.new_empty(t.shape).copy_(t.detach())) for t in tensors])
 

@@ -129,7 +129,7 @@ def _unary(x: Value) -> Type:
 
 @output_types("Add", "Sub", "Mul", "Div", "Mod", "And", "Or", "Xor")
 def _binary(a: Value, b: Value, **_: Any) -> Type:
-    return _variadic(a, b)
+    return Type(_shared_dtype([a, b]), broadcast_shapes([a.type.shape, b.type.shape]))
 
 
 @output_types("Sum", "Mean", "Max", "Min")

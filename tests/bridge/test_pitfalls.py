@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from ortbridge import OnnxModule, UnsupportedOperatorError, register_gradient
+from ortbridge import OnnxModule, OrtBridgeError, UnsupportedOperatorError, register_gradient
 from tests.gradients.conftest import restored_rules  # noqa: F401
 from tests.models import parse, randn
 
@@ -222,3 +222,20 @@ def test_a_parametrised_module_can_be_copied():
     twin = copy.deepcopy(module)
     nn.init.zeros_(module.b)
     assert_follows(twin, affine)
+
+
+def test_a_models_own_row_sums_keep_rows_apart_and_check_indices():
+    text = """g (float[5,4] x, int64[5,1] rows) => (y) { s = Shape(x)\n i = Expand(rows, s)
+    zeros = ConstantOfShape(size)\n y = ScatterElements<reduction="add">(zeros, i, x) }"""
+    module, x, rows = OnnxModule(parse(text, size=[20, 4])), torch.ones(5, 4), torch.tensor([0, 3, 3, 7, 9])
+    x[0] = torch.inf
+    assert_close(module(x, rows[:, None]), torch.zeros(20, 4).index_add(0, rows, x))
+    with pytest.raises(OrtBridgeError):
+        module(x, rows[:, None] + 20)
+
+
+def test_batched_gradients_are_refused_with_a_way_out():
+    module, x = module_of(AFFINE, w=W, b=B), leaf(2, 4)
+    with pytest.raises(OrtBridgeError, match=r"torch\.func\.jacrev"):
+        torch.autograd.functional.jacobian(module, x, vectorize=True)
+    assert_close(torch.func.jacrev(module)(x), torch.func.jacrev(affine)(x))

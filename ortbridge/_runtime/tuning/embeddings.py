@@ -37,7 +37,8 @@ def _row_sums(node: Node) -> Value | None:
         return None
     rows, width, count = table.dim(0), table.dim(1), updates.dim(0)
     indices = reshape(column, [count])
-    if rows <= _FEW_ROWS:
+    # The product checks no index and spreads an infinity to every row, so it is not for the model's own sums.
+    if rows <= _FEW_ROWS and node.origin is not None and node.origin.direction == "backward":
         chosen = op.Equal(unsqueeze(arange(rows), [1]), wrap_indices(indices, rows))
         return op.Cast(chosen, to=FLOAT) @ updates
     if rows * width < _LARGE_TABLE or (isinstance(count, int) and 2 * count > rows):
