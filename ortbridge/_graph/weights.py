@@ -158,7 +158,7 @@ class _Uses:
             return True
         if index in _INITIAL_STATES.get(node.op_type, ()):
             return not self._source.value(entry.name).any()
-        if index and node.op_type.endswith(("Conv", "ConvTranspose", "Normalization")):
+        if index and node.op_type.endswith(("Conv", "ConvTranspose", "Gemm", "Normalization")):
             return self._is_filler(entry, node, index)
         if node.op_type in ("Mul", "MatMul", "Einsum") and self._is_frequencies(entry, node):
             return True

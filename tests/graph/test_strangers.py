@@ -42,6 +42,8 @@ CASES = [
     case("two scales", "c s", ROTATE, c=1 + np.abs(randn(3, 4)), s=np.sin(ANGLES)),
     case("mask of shifted windows", "", "Y = Add(X, m)", m=-100 * WINDOWS),
     case("finite padding mask", "", "Y = Add(X, m)", m=-1e4 * WINDOWS),
+    case("Gemm without a bias, from JAX", "w", "Y = Gemm<beta = 0.0>(X, w, z)", w=randn(4, 4), z=np.float32(0)),
+    case("Gemm with a fresh bias", "w b", "Y = Gemm(X, w, b)", w=randn(4, 4), b=np.float32([0])),
     case("large bias", "b", "Y = Add(X, b)", b=np.float32([0, -100, -250, 0])),
 ]
 
