@@ -4,26 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from .._graph.ir import Graph
 from .failures import run_failure
 from .installation import ort
-from .session import Session, _default_options, quiet_run_options
-from .target import Device, Target
-from .workload import threads_for
+from .session import Session, quiet_run_options
+from .target import Device
 
 _SECONDS_BETWEEN_SIGNAL_CHECKS = 0.1
-
-
-def planned_session(graph: Graph, target: Target) -> Session:
-    """A session that plans its memory once for each set of shapes, which saves small nodes a tenth of their time."""
-    options = _default_options(threads_for(graph, target.threads))
-    options.enable_mem_pattern = True
-    return Session(graph, replace(target, sess_options=options))
 
 
 class Buffer:

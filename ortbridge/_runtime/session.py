@@ -56,7 +56,9 @@ if hasattr(os, "register_at_fork"):
 class Session:
     """Runs `graph` as it is; tune it first. Calls take and return values in the graph's order."""
 
-    def __init__(self, graph: Graph, target: Target) -> None:
+    def __init__(self, graph: Graph, target: Target, *, plans_memory: bool = False) -> None:
+        """Planning memory saves small nodes a tenth of their time, but keeps a plan for every set of shapes."""
+        self._plans_memory = plans_memory
         self.target = target
         self.input_names = [f"in:{index}" for index in range(len(graph.inputs))]
         self.output_names = [f"out:{index}" for index in range(len(graph.outputs))]
@@ -72,7 +74,7 @@ class Session:
         providers = self.target.providers
         if CUDA_PROVIDER in providers and hasattr(ort, "preload_dlls"):
             ort.preload_dlls()
-        options = self.target.sess_options or _default_options(self.threads)
+        options = self.target.sess_options or _default_options(self.threads, self._plans_memory)
         with _user_options_lock:
             before = options.enable_profiling, options.profile_file_prefix
             if profile_prefix is not None:
@@ -116,6 +118,8 @@ class Session:
 def quiet_run_options() -> Any:
     options = ort.RunOptions()
     options.log_severity_level = _ONLY_FATAL_MESSAGES
+    # The default, spelled out: looking for a missing entry costs each bound run a C++ exception.
+    options.add_run_config_entry("gpu_graph_id", "0")
     return options
 
 
@@ -130,7 +134,7 @@ def _share_one_arena() -> bool:
     return True
 
 
-def _default_options(threads: int) -> Any:
+def _default_options(threads: int, plans_memory: bool = False) -> Any:
     options = ort.SessionOptions()
     # Our own passes fuse what is worth it. They keep each kernel traceable to the user's node.
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -141,8 +145,7 @@ def _default_options(threads: int) -> Any:
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     if _share_one_arena():
         options.add_session_config_entry("session.use_env_allocators", "1")
-    # The pattern cache grows with every new shape.
-    options.enable_mem_pattern = False
+    options.enable_mem_pattern = plans_memory
     # Threads that go on spinning after a run take the cores from torch and from our other sessions.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return options

@@ -10,7 +10,6 @@ from .._graph.dims import fresh_dim
 from .._graph.ir import Graph, building, placeholder
 from .._graph.tensors import cast, full
 from .._graph.types import DOUBLE, INT64, Type
-from .._runtime.binding import planned_session
 from .._runtime.session import Session
 from .._runtime.tuning import tune
 from .._runtime.tuning.scans import lean_scan
@@ -44,7 +43,7 @@ class Program:
             graph = _many_steps(step, recipe, signature)
         self.seconds_per_step = _seconds(step)
         is_small = self.seconds_per_step < _SECONDS_OF_A_SMALL_STEP
-        self.session = (planned_session if is_small else Session)(graph, recipe.target)
+        self.session = Session(graph, recipe.target, plans_memory=is_small)
 
 
 def _step(recipe: Recipe, signature: Signature) -> Graph:
