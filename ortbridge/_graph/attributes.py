@@ -40,7 +40,7 @@ def _schema(op_type: str, domain: str, version: int) -> Schema | None:
     return Schema(
         schema,
         tuple(formal.type_str for formal in schema.inputs),
-        {name: int(attribute.type) for name, attribute in attributes.items()},
+        {name: attribute.type.value for name, attribute in attributes.items()},
         {name: from_proto(a.default_value) for name, a in attributes.items() if a.default_value.type},
         schema.max_output,
     )
