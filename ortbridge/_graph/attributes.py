@@ -36,11 +36,11 @@ def _schema(op_type: str, domain: str, version: int) -> Schema | None:
         schema = onnx.defs.get_schema(op_type, version, domain)
     except onnx.defs.SchemaError:
         return None
-    attributes = schema.attributes
+    attributes: Mapping[str, Any] = schema.attributes
     return Schema(
         schema,
         tuple(formal.type_str for formal in schema.inputs),
-        {name: attribute.type.value for name, attribute in attributes.items()},
+        {name: int(attribute.type) for name, attribute in attributes.items()},
         {name: from_proto(a.default_value) for name, a in attributes.items() if a.default_value.type},
         schema.max_output,
     )

@@ -80,9 +80,10 @@ def make_target(
         raise ProviderError(f"got {len(providers)} providers and {len(options)} sets of provider_options")
     resolved: dict[str, dict[str, Any]] = {}
     for position, provider in enumerate(providers):
-        name, own = (provider, {}) if isinstance(provider, str) else provider
+        name = provider if isinstance(provider, str) else provider[0]
         _require(name)
-        resolved[name] = {**own, **(options[position] if position < len(options) else {})}
+        resolved[name] = {} if isinstance(provider, str) else dict(provider[1])
+        resolved[name].update(options[position] if position < len(options) else {})
     if CUDA_PROVIDER not in resolved:
         return Target(Device(), resolved, **settings)
     cuda: dict[str, Any] = {"device_id": device_index, "use_tf32": 0, **(cuda_defaults or {}), **resolved[CUDA_PROVIDER]}
