@@ -7,10 +7,16 @@ from collections.abc import Sequence
 import torch
 
 from .._autodiff.cut import Differentiator, cut, join, without_seeds
-from .._graph.ir import Graph
+from .._graph.ir import Graph, Value
+from .._graph.types import UNDEFINED
 from .._runtime.target import Target
 from .._runtime.tuning import tune_for_gradient, tune_joint
 from .crossing import Runner, can_cross
+
+
+def _can_save(value: Value) -> bool:
+    """The backward half must declare the type of each input."""
+    return can_cross(value) and value.dtype != UNDEFINED
 
 
 class Plan:
@@ -26,7 +32,7 @@ class Plan:
         self.output_count = len(graph.outputs)
         joint = join(tune_for_gradient(graph, target), wanted, range(self.output_count), differentiate)
         self.seeded, self.reached = joint.seeded, joint.reached
-        halves = cut(joint._replace(graph=tune_joint(joint.graph, target)), can_cross)
+        halves = cut(joint._replace(graph=tune_joint(joint.graph, target)), _can_save)
         count = joint.input_count
         self.kept = [position - count for position in halves.reads if position >= count]
         self.reads = [position for position in halves.reads if position < count]

@@ -7,13 +7,13 @@ from typing import Any
 
 from onnx import ModelProto
 
-from .._graph.builder import emit
+from .._graph.builder import emit, op
 from .._graph.dims import is_static
 from .._graph.ir import Node, Value, context, ordered_nodes, placeholder
 from .._graph.protos import label, printable
 from .._graph.rewriting import assume_shape, extract, replay, rewrite
 from .._graph.source import Source
-from .._graph.tensors import zeros_like
+from .._graph.tensors import along, zeros_like
 from .._graph.tracing import Intercept, trace
 from .._graph.types import type_from_proto
 from .._graph.writing import write
@@ -68,6 +68,10 @@ def vjp(
 def _as_the_builder_expects(node: Node) -> Sequence[Value] | None:
     if node.kind == "LayerNormalization":
         return emit(node.op_type, node.inputs, node.attrs, outputs=3)
+    if node.kind == "BatchNormalization":  # the builder would put it in training mode
+        x, scale, bias, mean, var = node.inputs
+        gain = scale / op.Sqrt(var + node.attrs.get("epsilon", 1e-5))
+        return [x * along(gain, 1, x.rank) + along(bias - mean * gain, 1, x.rank)]
     if node.kind == "Gelu":
         name = "FastGelu" if node.attrs.get("approximate") == "tanh" else "Gelu"
         return emit(name, node.inputs, {}, domain="com.microsoft", types=[node.outputs[0].type])

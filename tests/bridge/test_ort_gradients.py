@@ -47,13 +47,18 @@ def test_dimensions_that_broadcast():
 
 
 @needs_builder
-def test_cnn():
+@pytest.mark.parametrize("tuning", ["0", "1"])
+def test_cnn(tuning, monkeypatch):
+    monkeypatch.setenv("ORTBRIDGE_TUNING", tuning)
     model = parse(
         """g (float[N, 2, 8, 8] x) => (float[N, 5] y) {
-            c = Conv <pads = [1, 1, 1, 1], kernel_shape = [3, 3]> (x, w, b)  r = Relu(c)
+            c = Conv <pads = [1, 1, 1, 1], kernel_shape = [3, 3]> (x, w, b)
+            n = BatchNormalization(c, scale, shift, mean, var)  r = Relu(n)
             p = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (r)  f = Flatten(p)  y = Gemm(f, v, d) }""",
         w=randn(4, 2, 3, 3),
         b=randn(4),
+        **{name: randn(4, seed=seed) for seed, name in enumerate(["scale", "shift", "mean"], 1)},
+        var=np.full(4, 2, np.float32),
         v=randn(64, 5),
         d=randn(5),
     )
