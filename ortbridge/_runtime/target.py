@@ -86,7 +86,7 @@ def make_target(
         resolved[name].update(options[position] if position < len(options) else {})
     if CUDA_PROVIDER not in resolved:
         return Target(Device(), resolved, **settings)
-    cuda: dict[str, Any] = {"device_id": device_index, "use_tf32": 0, **(cuda_defaults or {}), **resolved[CUDA_PROVIDER]}
+    cuda = {"device_id": device_index, "use_tf32": 0, **(cuda_defaults or {}), **resolved[CUDA_PROVIDER]}
     return Target(Device("cuda", int(cuda["device_id"])), resolved | {CUDA_PROVIDER: cuda}, **settings)
 
 
