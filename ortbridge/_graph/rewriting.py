@@ -40,14 +40,25 @@ def replay(nodes: Iterable[Node], mapping: dict[Value, Value], rewriter: Rewrite
     """
     for old in nodes:
         node = old.copy([mapping.get(value, value) for value in old.inputs])
-        outputs: Sequence[Value] = node.outputs
-        if rewriter is not None:
-            with building(origin=node.origin):
-                replacement = rewriter(node)
-                if replacement is not None:
-                    outputs = adopt(node, [replacement] if isinstance(replacement, Value) else replacement)
+        outputs = node.outputs if rewriter is None else _rewritten(node, rewriter) or node.outputs
         for before, after in zip(old.outputs, outputs, strict=True):
             mapping.setdefault(before, after)
+
+
+def _rewritten(node: Node, rewriter: Rewriter) -> list[Value] | None:
+    with building(origin=node.origin):
+        replacement = rewriter(node)
+        if replacement is None:
+            return None
+        return adopt(node, [replacement] if isinstance(replacement, Value) else replacement)
+
+
+def rewrite_node(node: Node, mapping: dict[Value, Value], rewriter: Rewriter) -> None:
+    """One step of `rewrite`. Up to the first change nothing is copied; after it all is, to keep the order."""
+    if mapping:
+        replay([node], mapping, rewriter)
+    elif outputs := _rewritten(node, rewriter):
+        mapping.update(zip(node.outputs, outputs, strict=True))
 
 
 def adopt(node: Node, replacement: Sequence[Value]) -> list[Value]:
@@ -65,7 +76,8 @@ def rewrite(graph: Graph, rewriter: Rewriter) -> Graph:
     """Apply `rewriter` to every node of `graph`, but not to those of its subgraphs."""
     mapping: dict[Value, Value] = {}
     with building(graph.opsets):
-        replay(graph.nodes(), mapping, rewriter)
+        for node in graph.nodes():
+            rewrite_node(node, mapping, rewriter)
     return Graph(graph.inputs, [mapping.get(value, value) for value in graph.outputs], graph.opsets)
 
 

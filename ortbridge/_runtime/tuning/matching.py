@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from ..._graph.ir import Graph, Node, Value, building
-from ..._graph.rewriting import replay
+from ..._graph.rewriting import rewrite_node
 
 
 def made_by(value: Value | None, *kinds: str) -> Node | None:
@@ -45,7 +45,7 @@ def fuse(graph: Graph, fuser: Fuser) -> Graph:
     mapping: dict[Value, Value] = {}
     with building(graph.opsets):
         for node in nodes:
-            replay([node], mapping, lambda copy: None if copy.body else fuser(copy, lambda v: current[v] <= 1))
+            rewrite_node(node, mapping, lambda new: None if new.body else fuser(new, lambda v: current[v] <= 1))
             for value in node.outputs:
-                current[mapping[value]] += uses[value]
+                current[mapping.get(value, value)] += uses[value]
     return Graph(graph.inputs, [mapping.get(value, value) for value in graph.outputs], graph.opsets)

@@ -28,7 +28,7 @@ def stack_like_terms(graph: Graph, target: Target) -> Graph:
     if sum(len(node.inputs) - 1 for node in graph.nodes() if node.kind in ("Add", "Sum")) < _FEWEST_TERMS - 1:
         return graph
     read_by = readers(graph)
-    # `fuse` visits copies of these nodes, in this order. Only the last node of a sum is rewritten.
+    # `fuse` visits these nodes or their copies, in this order. Only the last node of a sum is rewritten.
     is_inner = iter([_continues(read_by[node.outputs[0]], node) for node in graph.nodes() if _is_sum(node.outputs[0])])
 
     def stack(node: Node, is_private: _IsPrivate) -> Value | None:
