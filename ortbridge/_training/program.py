@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from .._graph.builder import emit, literal
@@ -13,7 +14,7 @@ from .._graph.types import DOUBLE, INT64, Type
 from .._runtime.session import Session
 from .._runtime.tuning import tune
 from .._runtime.tuning.scans import lean_scan
-from .._runtime.workload import work_of
+from .._runtime.workload import threads_for, work_of
 from .step import UPDATE, Batch, Recipe
 from .tuning import tune_step
 from .updates import counts_steps, slots_of
@@ -43,7 +44,9 @@ class Program:
             graph = _many_steps(step, recipe, signature)
         self.seconds_per_step = _seconds(step)
         is_small = self.seconds_per_step < _SECONDS_OF_A_SMALL_STEP
-        self.session = Session(graph, recipe.target, plans_memory=is_small)
+        # The step decides: the graph around it has dynamic sizes, which would count as much work.
+        target = replace(recipe.target, threads=threads_for(step, recipe.target.threads))
+        self.session = Session(graph, target, plans_memory=is_small)
 
 
 def _step(recipe: Recipe, signature: Signature) -> Graph:
