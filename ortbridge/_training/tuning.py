@@ -8,7 +8,7 @@ import numpy as np
 
 from .._graph.builder import emit, op
 from .._graph.dims import static_size
-from .._graph.ir import Graph, Node, Value
+from .._graph.ir import Graph, Node, Value, building
 from .._graph.tensors import same_shape
 from .._graph.types import DOUBLE, FLOAT, numpy_dtype
 from .._runtime.target import Target
@@ -16,17 +16,22 @@ from .._runtime.tuning.matching import fuse, made_by, number
 
 # Above this many elements the runtime's own sum is the faster one.
 _LARGEST_SUMMED_BY_PRODUCT = 2**15
+_STEEPEST = 3e38
 
 
 def tune_step(graph: Graph, target: Target) -> Graph:
     def rewritten(node: Node, is_private: Callable[[Value], bool]) -> Value | None:
         return _REWRITES[node.kind](node, is_private) if node.kind in _REWRITES else None
 
-    return fuse(graph, rewritten) if target.tuned else graph
+    if not target.tuned:
+        return graph
+    graph = fuse(graph, rewritten)
+    has_relu = any(node.kind == "Relu" for node in graph.nodes())
+    return fuse(graph, _relu_into_product) if has_relu and target.is_plain_cpu else graph
 
 
 def _mask_by_product(node: Node, is_private: Callable[[Value], bool]) -> Value | None:
-    """`Where(relu > 0, g, 0)` as `g * Sign(relu)`, which is several times faster.
+    """`Where(relu > 0, g, 0)` as `g` times a mask, which is several times faster.
 
     The two differ only where `g` is not finite. If a product made `g`, so were that product's operands, and
     they reach the weights of the layer above as well: the fit fails either way.
@@ -38,25 +43,40 @@ def _mask_by_product(node: Node, is_private: Callable[[Value], bool]) -> Value |
     y = test.inputs[0]
     if not made_by(y, "Relu") or number(test.inputs[1]) != 0 or number(otherwise) != 0 or y.type != g.type:
         return None
-    return g * op.Sign(y) if same_shape(g, node.outputs[0]) else None
+    if not same_shape(g, node.outputs[0]):
+        return None
+    # Sign works element by element. This is vectorised, and exactly 1 for every normal float above zero.
+    return g * (op.HardSigmoid(y, alpha=_STEEPEST, beta=0.0) if y.dtype == FLOAT else op.Sign(y))
+
+
+def _relu_into_product(node: Node, is_private: Callable[[Value], bool]) -> Value | None:
+    product = made_by(node.inputs[0], "Gemm") if node.kind == "Relu" else None
+    if product is None or not is_private(node.inputs[0]) or node.outputs[0].dtype != FLOAT:
+        return None
+    with building(origin=product.origin):
+        attrs = {**product.attrs, "activation": "Relu"}
+        return emit("FusedGemm", product.inputs, attrs, domain="com.microsoft", types=[node.outputs[0].type])[0]
 
 
 def _sum_by_product(node: Node, is_private: Callable[[Value], bool]) -> Value | None:
-    """A bias plus the sum of a matrix's rows, as one Gemm with a row of ones."""
+    """The sum of a matrix's rows, as a product with a row of ones."""
+    matrix, y = node.inputs[0], node.outputs[0]
+    if len(node.inputs) < 2 or node.inputs[1].data is None or node.inputs[1].data.tolist() != [0]:
+        return None
+    if y.dtype not in (FLOAT, DOUBLE) or not 0 < (static_size(matrix.type.shape) or 0) <= _LARGEST_SUMMED_BY_PRODUCT:
+        return None
+    if (matrix.rank, y.rank) != (2, 2):
+        return None
+    return emit("Gemm", [np.ones((1, matrix.dim(0)), numpy_dtype(y.dtype)), matrix], {}, types=[y.type])[0]
+
+
+def _add_inside_product(node: Node, is_private: Callable[[Value], bool]) -> Value | None:
+    """A bias plus such a sum, as one Gemm."""
     bias, term = node.inputs
-    total = made_by(term, "ReduceSum")
-    if total is None or len(total.inputs) < 2 or not is_private(term) or term.dtype not in (FLOAT, DOUBLE):
+    product = made_by(term, "Gemm")
+    if product is None or product.attrs or len(product.inputs) > 2 or not is_private(term):
         return None
-    matrix, axes = total.inputs
-    if axes.data is None or axes.data.tolist() != [0] or not same_shape(bias, term):
-        return None
-    if not 0 < (static_size(matrix.type.shape) or 0) <= _LARGEST_SUMMED_BY_PRODUCT or (matrix.rank, term.rank) != (
-        2,
-        2,
-    ):
-        return None
-    ones = np.ones((1, matrix.shape[0]), numpy_dtype(matrix.dtype))
-    return emit("Gemm", [ones, matrix, bias], {}, types=[bias.type])[0]
+    return emit("Gemm", [*product.inputs, bias], {}, types=[bias.type])[0] if same_shape(bias, term) else None
 
 
 def _double_the_factor(node: Node, is_private: Callable[[Value], bool]) -> Value | None:
@@ -68,4 +88,9 @@ def _double_the_factor(node: Node, is_private: Callable[[Value], bool]) -> Value
     return (g + g) * double.inputs[0] if node.origin is not None and node.origin.direction == "loss" else None
 
 
-_REWRITES = {"Where": _mask_by_product, "Add": _sum_by_product, "Mul": _double_the_factor}
+_REWRITES = {
+    "Where": _mask_by_product,
+    "ReduceSum": _sum_by_product,
+    "Add": _add_inside_product,
+    "Mul": _double_the_factor,
+}
