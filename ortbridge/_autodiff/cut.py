@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .._graph.builder import op
 from .._graph.ir import Graph, Node, Origin, Value, building, ordered_nodes, placeholder
-from .._graph.rewriting import extract, replay
+from .._graph.rewriting import replay
 from .._graph.tensors import cast, same_shape, widen
 from .cotangents import zero
 from .refusals import Blocked, Blocker
@@ -98,8 +98,19 @@ def cut(joint: Joint, can_save: Callable[[Value], bool]) -> Cut:
         positions.setdefault(value, position)
     read = sorted((v for v in crossing if v.data is None), key=positions.__getitem__)
     with building(graph.opsets):
-        backward = extract([*read, *seeds], gradients)
+        backward = _backward_half([*read, *seeds], gradients, computed)
         return Cut(Graph(inputs, [*outputs, *saved]), backward, [positions[value] for value in read])
+
+
+def _backward_half(inputs: list[Value], gradients: list[Value], computed: set[Value]) -> Graph:
+    """Forward values that were not saved are made again just before their first use, to live briefly."""
+    mapping = {value: placeholder(value.type, value.name) for value in inputs}
+    parameters = list(mapping.values())
+    for node in ordered_nodes(gradients, stop=mapping):
+        if node.outputs[0] not in computed:
+            replay(ordered_nodes(node.outputs, stop=mapping), mapping)
+    replay(ordered_nodes(gradients, stop=mapping), mapping)
+    return Graph(parameters, [mapping.get(value, value) for value in gradients])
 
 
 def _is_redone(value: Value) -> bool:

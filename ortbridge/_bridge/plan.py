@@ -7,16 +7,22 @@ from collections.abc import Sequence
 import torch
 
 from .._autodiff.cut import Differentiator, cut, join, without_seeds
+from .._graph.dims import static_size
 from .._graph.ir import Graph, Value
 from .._graph.types import UNDEFINED
 from .._runtime.target import Target
 from .._runtime.tuning import tune_for_gradient, tune_joint
+from .._runtime.tuning.matching import made_by
 from .crossing import Runner, can_cross
 
+_LARGEST_SAVED_ACTIVATION = 2**20
 
-def _can_save(value: Value) -> bool:
-    """The backward half must declare the type of each input."""
-    return can_cross(value) and value.dtype != UNDEFINED
+
+def _is_saved(value: Value, target: Target) -> bool:
+    """Whether a value that the backward half needs is handed to it, or else computed there again."""
+    if target.tuned and made_by(value, "Gelu") and (static_size(value.type.shape) or 0) > _LARGEST_SAVED_ACTIVATION:
+        return False  # its input is saved anyway
+    return can_cross(value) and value.dtype != UNDEFINED  # an input needs a declared type
 
 
 class Plan:
@@ -32,7 +38,7 @@ class Plan:
         self.output_count = len(graph.outputs)
         joint = join(tune_for_gradient(graph, target), wanted, range(self.output_count), differentiate)
         self.seeded, self.reached = joint.seeded, joint.reached
-        halves = cut(joint._replace(graph=tune_joint(joint.graph, target)), _can_save)
+        halves = cut(joint._replace(graph=tune_joint(joint.graph, target)), lambda value: _is_saved(value, target))
         count = joint.input_count
         self.kept = [position - count for position in halves.reads if position >= count]
         self.reads = [position for position in halves.reads if position < count]

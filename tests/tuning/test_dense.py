@@ -104,6 +104,11 @@ def test_products_with_a_matrix(compare, body):
     assert found["MatMul"] == found["Transpose"] == 0
 
 
+def test_a_large_gelu_is_computed_again_and_not_saved(compare):
+    model = parse("g (float[N, 512] x) => (float[] y) { h = Gelu(x)  y = MatMul(h, w) }", opset=20, w=randn(512, 1))
+    assert compare(model, lambda n: [randn(1100 * n, 512) / 10])["Gelu"] == 2
+
+
 def test_thin_products(compare):
     model = parse(
         "g (float[N, 400] x) => (float[] y) { y = Gemm <transB = 1, alpha = 0.5, beta = 2.0> (x, w, b) }",
