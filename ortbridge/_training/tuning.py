@@ -6,17 +6,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._graph.builder import emit, op
+from .._graph.builder import emit
 from .._graph.dims import static_size
 from .._graph.ir import Graph, Node, Value, building
 from .._graph.tensors import same_shape
 from .._graph.types import DOUBLE, FLOAT, numpy_dtype
 from .._runtime.target import Target
-from .._runtime.tuning.matching import fuse, made_by, number
+from .._runtime.tuning.matching import fuse, made_by
 
 # Above this many elements the runtime's own sum is the faster one.
 _LARGEST_SUMMED_BY_PRODUCT = 2**15
-_STEEPEST = 3e38
 
 
 def tune_step(graph: Graph, target: Target) -> Graph:
@@ -28,25 +27,6 @@ def tune_step(graph: Graph, target: Target) -> Graph:
     graph = fuse(graph, rewritten)
     has_relu = any(node.kind == "Relu" for node in graph.nodes())
     return fuse(graph, _relu_into_product) if has_relu and target.is_plain_cpu else graph
-
-
-def _mask_by_product(node: Node, is_private: Callable[[Value], bool]) -> Value | None:
-    """`Where(relu > 0, g, 0)` as `g` times a mask, which is several times faster.
-
-    The two differ only where `g` is not finite. If a product made `g`, so were that product's operands, and
-    they reach the weights of the layer above as well: the fit fails either way.
-    """
-    condition, g, otherwise = node.inputs
-    test, product = made_by(condition, "Greater"), made_by(g, "Gemm")
-    if test is None or product is None or is_private(product.inputs[0]) or g.dtype not in (FLOAT, DOUBLE):
-        return None
-    y = test.inputs[0]
-    if not made_by(y, "Relu") or number(test.inputs[1]) != 0 or number(otherwise) != 0 or y.type != g.type:
-        return None
-    if not same_shape(g, node.outputs[0]):
-        return None
-    # Sign works element by element. This is vectorised, and exactly 1 for every normal float above zero.
-    return g * (op.HardSigmoid(y, alpha=_STEEPEST, beta=0.0) if y.dtype == FLOAT else op.Sign(y))
 
 
 def _relu_into_product(node: Node, is_private: Callable[[Value], bool]) -> Value | None:
@@ -89,7 +69,6 @@ def _double_the_factor(node: Node, is_private: Callable[[Value], bool]) -> Value
 
 
 _REWRITES = {
-    "Where": _mask_by_product,
     "ReduceSum": _sum_by_product,
     "Add": _add_inside_product,
     "Mul": _double_the_factor,

@@ -88,4 +88,8 @@ def test_heavy_libraries_load_only_when_needed(code, unwanted, tmp_path):
     write_model(tmp_path)
     loaded = python("-c", f"import sys, ortbridge; {code}; print(*sys.modules)", cwd=tmp_path).split()
     assert "ortbridge" in loaded
-    assert not set(unwanted.split()) & set(loaded)
+    # onnxruntime-training imports torch by itself.
+    unavoidable = (
+        python("-c", "import sys, onnxruntime; print(*sys.modules)").split() if "onnxruntime" in loaded else []
+    )
+    assert not set(unwanted.split()) & (set(loaded) - set(unavoidable))

@@ -109,6 +109,15 @@ def test_a_large_gelu_is_computed_again_and_not_saved(compare):
     assert compare(model, lambda n: [randn(1100 * n, 512) / 10])["Gelu"] == 2
 
 
+def test_relu_masks_between_trained_layers(compare):
+    text = "g (float[N, 4] x) => (float[] y) { h = Relu(x)  p = MatMul(h, w)  y = Sqrt(p) }"
+    model = parse(text, w=abs(randn(4, 3)))
+    assert compare(model, lambda n: [np.tile(np.float32([1e-30, -1, 0, 2]), (n, 1))])["Where"] == 0
+    # With the layer above frozen, only the mask keeps the root's infinite slope out of the result.
+    x = -torch.ones(1, 4, requires_grad=True)
+    assert torch.autograd.grad(OnnxModule(model, [])(x).sum(), x)[0].tolist() == [[0, 0, 0, 0]]
+
+
 def test_thin_products(compare):
     model = parse(
         "g (float[N, 400] x) => (float[] y) { y = Gemm <transB = 1, alpha = 0.5, beta = 2.0> (x, w, b) }",

@@ -8,6 +8,7 @@ from ..._graph.expansions.registry import KEPT_WHOLE
 from ..._graph.ir import Graph
 from ..._graph.rewriting import rewrite
 from ..target import Target
+from .activations import mask_relus_by_products
 from .algebra import simplify
 from .convolutions import block_convolutions, fold_batch_norms, fuse_into_convolutions, pool_before_relu
 from .duplicates import merge_duplicates
@@ -37,6 +38,7 @@ BEFORE_RUNNING: list[Pass] = [
     fuse_into_convolutions,
     sum_rows_sparsely,
     fuse_products,
+    mask_relus_by_products,
     fuse_batched_products,
     turn_thin_products,
     simplify,
