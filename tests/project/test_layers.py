@@ -89,7 +89,6 @@ def test_heavy_libraries_load_only_when_needed(code, unwanted, tmp_path):
     loaded = python("-c", f"import sys, ortbridge; {code}; print(*sys.modules)", cwd=tmp_path).split()
     assert "ortbridge" in loaded
     # onnxruntime-training imports torch by itself.
-    unavoidable = (
-        python("-c", "import sys, onnxruntime; print(*sys.modules)").split() if "onnxruntime" in loaded else []
-    )
+    runtime = "import onnxruntime;" if "onnxruntime" in loaded else ""
+    unavoidable = python("-c", f"import sys; {runtime} print(*sys.modules)", cwd=tmp_path).split()
     assert not set(unwanted.split()) & (set(loaded) - set(unavoidable))
