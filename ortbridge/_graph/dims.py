@@ -7,7 +7,6 @@ promise (the runtime does not enforce them), so every unknown dimension gets a s
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 
 Dim = int | str
@@ -49,6 +48,9 @@ def broadcast_shapes(shapes: Sequence[Shape | None]) -> Shape | None:
     for shape in shapes:
         if shape is None:
             return None
+        if not shape or not result or shape == result:
+            result = result or shape
+            continue
         pairs = itertools.zip_longest(reversed(result), reversed(shape), fillvalue=1)
         result = tuple(broadcast_dim(a, b) for a, b in pairs)[::-1]
     return result
@@ -102,7 +104,14 @@ def is_static(shape: Shape | None) -> bool:
 
 
 def static_size(shape: Shape | None) -> int | None:
-    return math.prod(map(int, shape)) if shape is not None and is_static(shape) else None
+    if shape is None:
+        return None
+    size = 1
+    for dim in shape:
+        if not isinstance(dim, int):
+            return None
+        size *= dim
+    return size
 
 
 def contradict(a: Shape | None, b: Shape | None) -> bool:

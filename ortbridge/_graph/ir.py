@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,21 +49,31 @@ context = _context.get
 next_serial = itertools.count().__next__
 
 
-@contextmanager
-def building(opsets: Mapping[str, int] | None = None, origin: Origin | None = None) -> Iterator[None]:
-    """Set the opsets and the origin of the nodes made inside."""
-    current = _context.get()
-    token = _context.set(Context(opsets or current.opsets, origin or current.origin))
-    try:
-        yield
-    finally:
-        _context.reset(token)
+class building:
+    """Set the opsets and the origin of the nodes made inside. A class, since every pass enters it for every node."""
+
+    __slots__ = ("_opsets", "_origin", "_token")
+
+    def __init__(self, opsets: Mapping[str, int] | None = None, origin: Origin | None = None) -> None:
+        self._opsets, self._origin = opsets, origin
+
+    def __enter__(self) -> None:
+        opsets, origin = _context.get()
+        self._token = _context.set(Context(self._opsets or opsets, self._origin or origin))
+
+    def __exit__(self, *error: object) -> None:
+        _context.reset(self._token)
+
+
+@cache
+def _builder() -> Any:
+    from . import builder  # which imports this module
+
+    return builder
 
 
 def _emit(op_type: str, *inputs: Any, **attributes: Any) -> Value:
-    from .builder import emit
-
-    return emit(op_type, inputs, attributes)[0]
+    return _builder().emit(op_type, inputs, attributes)[0]
 
 
 class Value:
@@ -208,7 +219,7 @@ class Node:
     inputs of each subgraph. A node with a `body` stands for that graph, and is written out as it.
     """
 
-    __slots__ = ("attrs", "body", "captures", "domain", "inputs", "op_type", "origin", "outputs", "serial")
+    __slots__ = ("attrs", "body", "captures", "domain", "inputs", "kind", "op_type", "origin", "outputs", "serial")
 
     def __init__(
         self,
@@ -223,18 +234,14 @@ class Node:
     ) -> None:
         self.op_type = op_type
         self.domain = domain
+        self.kind = f"{domain}.{op_type}" if domain else op_type
         self.inputs: tuple[Any, ...] = tuple(inputs)
         self.attrs = attrs
         self.captures = captures
         self.body = body
         self.origin = _context.get().origin
         self.serial = next_serial()
-        self.outputs = tuple(Value(type_, self) for type_ in types)
-
-    @property
-    def kind(self) -> str:
-        """The operator's name, with its domain unless that is the standard one."""
-        return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
+        self.outputs = tuple([Value(type_, self) for type_ in types])
 
     @property
     def operands(self) -> list[Value]:
@@ -242,6 +249,8 @@ class Node:
 
     @property
     def subgraphs(self) -> list[Graph]:
+        if not self.attrs and self.body is None:
+            return []
         return [attr for attr in (*self.attrs.values(), self.body) if isinstance(attr, Graph)]
 
     @property
@@ -279,16 +288,19 @@ def ordered_nodes(outputs: Iterable[Value], *, stop: Collection[Value] = (), aft
         if node is not None and node.serial > after and node not in found:
             found.add(node)
             pending.extend(node.inputs)
-    return sorted(found, key=lambda node: node.serial)
+    return sorted(found, key=attrgetter("serial"))
 
 
 @dataclass(eq=False)
 class Graph:
-    """A function from placeholders to values."""
+    """A function from placeholders to values. It is never changed."""
 
     inputs: list[Value]
     outputs: list[Value]
     opsets: Mapping[str, int] = field(default_factory=lambda: _context.get().opsets)
+    _nodes: Sequence[Node] | None = field(default=None, init=False, repr=False)
 
-    def nodes(self) -> list[Node]:
-        return ordered_nodes(self.outputs)
+    def nodes(self) -> Sequence[Node]:
+        if self._nodes is None:
+            self._nodes = tuple(ordered_nodes(self.outputs))
+        return self._nodes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from .dims import Shape
 from .ir import Graph, Node, Value, building, ordered_nodes, placeholder
@@ -78,7 +78,12 @@ def rewrite(graph: Graph, rewriter: Rewriter) -> Graph:
     with building(graph.opsets):
         for node in graph.nodes():
             rewrite_node(node, mapping, rewriter)
-    return Graph(graph.inputs, [mapping.get(value, value) for value in graph.outputs], graph.opsets)
+    return mapped(graph, mapping)
+
+
+def mapped(graph: Graph, mapping: Mapping[Value, Value]) -> Graph:
+    """The graph whose outputs are those that `mapping` gives for this one's."""
+    return Graph(graph.inputs, [mapping.get(v, v) for v in graph.outputs], graph.opsets) if mapping else graph
 
 
 def inline(graph: Graph, arguments: Sequence[Value]) -> list[Value]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,9 @@ def sample_inputs(source: Source, dims: Dims | None = None, seed: int = 0) -> di
     return inputs
 
 
-def _collect_readers(nodes: list[Node], readers: dict[Value, list[_Use]], outer: Mapping[Value, Value] = {}) -> None:
+def _collect_readers(
+    nodes: Sequence[Node], readers: dict[Value, list[_Use]], outer: Mapping[Value, Value] = {}
+) -> None:
     for node in nodes:
         inputs = [outer.get(value, value) for value in node.inputs]
         for index, value in enumerate(inputs):

@@ -14,7 +14,9 @@ from ..target import Target
 
 
 def _key(item: Any) -> Hashable:
-    if isinstance(item, Value) and item.data is not None:
+    if isinstance(item, Value):
+        if item.data is None:
+            return item
         item = item.data
     if isinstance(item, np.ndarray):
         small = item.size <= LARGEST_FOLDED and item.dtype != object
@@ -31,7 +33,8 @@ def merge_duplicates(graph: Graph, target: Target) -> Graph:
         # An operator that we do not know may draw random numbers.
         if node.domain or node.subgraphs or node.is_random or node.kind == "Identity":
             return None
-        key = (node.op_type, _key(node.inputs), _key(sorted(node.attrs.items())), len(node.outputs))
+        attrs = _key(sorted(node.attrs.items())) if node.attrs else ()
+        key = (node.op_type, tuple(map(_key, node.inputs)), attrs, len(node.outputs))
         first = seen.setdefault(key, node)
         return None if first is node else first.outputs
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from ..._graph.ir import Graph, Node, Value, building
-from ..._graph.rewriting import rewrite_node
+from ..._graph.rewriting import mapped, rewrite_node
 
 
 def made_by(value: Value | None, *kinds: str) -> Node | None:
@@ -43,9 +43,16 @@ def fuse(graph: Graph, fuser: Fuser) -> Graph:
     uses.update(graph.outputs)
     current: Counter[Value] = Counter({value: uses[value] for value in graph.inputs})
     mapping: dict[Value, Value] = {}
+
+    def is_private(value: Value) -> bool:
+        return current[value] <= 1
+
+    def fused(node: Node) -> Value | Sequence[Value] | None:
+        return None if node.body else fuser(node, is_private)
+
     with building(graph.opsets):
         for node in nodes:
-            rewrite_node(node, mapping, lambda new: None if new.body else fuser(new, lambda v: current[v] <= 1))
+            rewrite_node(node, mapping, fused)
             for value in node.outputs:
                 current[mapping.get(value, value)] += uses[value]
-    return Graph(graph.inputs, [mapping.get(value, value) for value in graph.outputs], graph.opsets)
+    return mapped(graph, mapping)
