@@ -1,6 +1,7 @@
 """The forward and backward pass that ortbridge and torch both go through."""
 
 import torch
+import torch.fx.experimental.symbolic_shapes  # with sympy; torch would import it in the first backward pass
 
 from ..agreement import pass_result
 from . import Contender

@@ -53,7 +53,8 @@ def training_step(recipe: Recipe, progress: Progress, weighted: bool) -> tuple[M
         counter = [old[-1] + 1] if counts_steps(recipe.chain) else []
         free = [parameter.free_value(value) for parameter, value in zip(parameters, old, strict=False)]
         slots = old[len(free) : len(old) - len(counter)]
-        loss, new = recipe.step([*free, *slots], batch, rate, cast(counter[0], DOUBLE) if counter else None)
+        number = cast(counter[0], DOUBLE) if counter else None
+        loss, new = recipe.step(recipe.objective_on(batch), [*free, *slots], batch, rate, number)
         new[: len(free)] = [parameter.whole_value(value) for parameter, value in zip(parameters, new, strict=False)]
         graph = Graph([*inputs.values(), *old], [loss, *new, *counter])
     outputs = [names.claim("loss"), *(names.claim(f"{name}.next") for name in state)]

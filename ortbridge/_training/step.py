@@ -31,6 +31,10 @@ class Batch(NamedTuple):
     weights: Value | None
     inverse_total: Value
 
+    @property
+    def values(self) -> list[Value]:
+        return [*self.columns, *([] if self.weights is None else [self.weights]), self.inverse_total]
+
 
 @dataclass(eq=False)
 class Recipe:
@@ -46,23 +50,37 @@ class Recipe:
     vjp: Callable[..., Any]
     packs: bool = True
 
+    @property
+    def is_plain_descent(self) -> bool:
+        return self.chain == (Descend(),) and self.penalty is None
+
     @cached_property
     def layout(self) -> Layout:
         # Plain descent adds each gradient inside the product that computes it, which beats packing.
-        return Layout(self.parameters, self.packs and (self.chain != (Descend(),) or self.penalty is not None))
+        return Layout(self.parameters, self.packs and not self.is_plain_descent)
 
     @property
     def dtype(self) -> int:
         """The type of the rate, the sample weights and the loss."""
         return DOUBLE if any(parameter.dtype == DOUBLE for parameter in self.parameters) else FLOAT
 
-    def step(self, state: Sequence[Value], batch: Batch, rate: Value, count: Value | None) -> tuple[Value, list[Value]]:
+    def objective_on(self, batch: Batch) -> Graph:
+        """The objective as a tuned function of the layout's tensors, then the values of such a batch."""
+        weights = list(map(placeholder, self.layout.types))
+        inner = {value: value if value.data is not None else placeholder(value.type) for value in batch.values}
+        sample_weights = None if batch.weights is None else inner[batch.weights]
+        own = Batch([inner[column] for column in batch.columns], sample_weights, inner[batch.inverse_total])
+        return tune_for_gradient(Graph([*weights, *own.values], [self._objective(weights, own)]), self.target)
+
+    def step(
+        self, objective: Graph, state: Sequence[Value], batch: Batch, rate: Value, count: Value | None
+    ) -> tuple[Value, list[Value]]:
         """The objective before the step, and the state after it."""
-        size = len(self.layout.types)
+        size = len(objective.inputs) - len(batch.values)
         weights = list(state[:size])
         slots = {name: list(state[size * i : size * (i + 1)]) for i, name in enumerate(slots_of(self.chain), 1)}
         variables = [alias(weight) for weight in weights]
-        (loss,), pull_back = self.vjp([self._tuned_objective(variables, batch)], variables)
+        (loss,), pull_back = self.vjp(inline(objective, [*variables, *batch.values]), variables)
         # Scaling the seed scales every gradient for free, but half precision would underflow.
         folds = self.chain[0] == Descend() and all(p.dtype == p.model_dtype for p in self.parameters)
         with building(origin=UPDATE):
@@ -76,13 +94,6 @@ class Recipe:
                 amounts = piece.update(amounts, Moment(weights, slots, rate, count))
             updated = [*map(op.Add, weights, amounts), *(value for values in slots.values() for value in values)]
         return loss, [assume_shape(new, old.type.shape) for new, old in zip(updated, state, strict=True)]
-
-    def _tuned_objective(self, weights: list[Value], batch: Batch) -> Value:
-        arguments = [*weights, *batch.columns, *([] if batch.weights is None else [batch.weights]), batch.inverse_total]
-        inner = {value: value if value.data is not None else placeholder(value.type) for value in arguments}
-        own = Batch([inner[c] for c in batch.columns], inner.get(batch.weights), inner[batch.inverse_total])  # type: ignore[arg-type]
-        graph = Graph(list(inner.values()), [self._objective([inner[weight] for weight in weights], own)])
-        return inline(tune_for_gradient(graph, self.target), list(inner))[0]
 
     def _objective(self, weights: list[Value], batch: Batch) -> Value:
         """(Σ s·loss + penalty) / Σ s."""

@@ -127,6 +127,17 @@ def test_thin_products(compare):
     assert compare(model, lambda n: [randn(8 * n, 400)])["Transpose"] == 1
 
 
+@pytest.mark.parametrize(("columns", "transposes"), [(768, 1), (64, 0)])
+def test_a_long_operand_is_transposed_ahead_of_a_wide_product(compare, columns, transposes):
+    model = parse("g (float[N, 8] x) => (float[] y) { y = MatMul(x, w) }", w=randn(8, columns) / 30)
+    assert compare(model, lambda n: [randn(300 * n, 8) / 30])["Transpose"] == transposes
+
+
+def test_a_spread_number_is_scaled_before_it_is_spread(compare):
+    found = compare(layer("s = Mul(x, x)  d = Div(s, three)  y = ReduceSum <keepdims = 0> (d)"), tokens)
+    assert found["Expand"] == 0
+
+
 def test_an_expand_that_broadcasting_does_anyway(compare):
     assert compare(layer("e = Exp(x)  y = ReduceMean <axes = [1]> (e)"), tokens)["Expand"] == 0
 

@@ -86,8 +86,9 @@ def gelu(g: Value, y: Value, x: Value, *, approximate: str) -> Value:
         square = x * x
         t = op.Tanh(x * (square * (scale * cubic) + scale))
         return g * ((1 + t) * (0.5 + (1 - t) * x * (square * (1.5 * scale * cubic) + 0.5 * scale)))
-    density = op.Exp(x * x * -0.5) * math.sqrt(2 / math.pi)
-    return g * ((op.Erf(x * math.sqrt(0.5)) + 1 + x * density) * 0.5)
+    # Arranged for few passes: one factor is in the exponent, and a product that made g can take the other.
+    u = x * math.sqrt(0.5)
+    return g * 0.5 * (op.Erf(u) + 1 + u * op.Exp(math.log(2 / math.sqrt(math.pi)) - u * u))
 
 
 def _is_blanked(g: Value) -> bool:

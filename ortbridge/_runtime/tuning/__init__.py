@@ -14,7 +14,7 @@ from .convolutions import block_convolutions, fold_batch_norms, fuse_into_convol
 from .duplicates import merge_duplicates
 from .embeddings import sum_rows_sparsely
 from .patterns import recognise_patterns
-from .products import fuse_batched_products, fuse_products, turn_thin_products
+from .products import fuse_batched_products, fuse_products, transpose_ahead, turn_thin_products
 from .siblings import stack_like_terms
 
 Pass = Callable[[Graph, Target], Graph]
@@ -41,6 +41,7 @@ BEFORE_RUNNING: list[Pass] = [
     mask_relus_by_products,
     fuse_batched_products,
     turn_thin_products,
+    transpose_ahead,
     simplify,
     merge_duplicates,
 ]
@@ -48,11 +49,15 @@ BEFORE_RUNNING: list[Pass] = [
 
 def tune_for_gradient(graph: Graph, target: Target) -> Graph:
     """Restate a forward graph, in standard operators, so that its gradient comes out cheaper."""
-    return graph if KEPT_WHOLE and _has_users_rule(graph) else _apply(BEFORE_GRADIENT, graph, target)
+    return _apply(BEFORE_GRADIENT, graph, target) if may_restate(graph, target) else graph
+
+
+def may_restate(graph: Graph, target: Target) -> bool:
+    """Restating a node that has a user's rule would keep its value and lose its gradient."""
+    return target.tuned and not (KEPT_WHOLE and _has_users_rule(graph))
 
 
 def _has_users_rule(graph: Graph) -> bool:
-    """Restating such a node would keep its value and lose its gradient."""
     return any(
         (node.domain, node.op_type) in KEPT_WHOLE or any(map(_has_users_rule, node.subgraphs)) for node in graph.nodes()
     )

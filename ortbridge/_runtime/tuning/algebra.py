@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..._graph.builder import op
+from ..._graph.builder import emit, op
 from ..._graph.dims import is_static
 from ..._graph.ir import Graph, Node, Value
 from ..._graph.rewriting import behind_aliases, rewrite
@@ -32,6 +32,8 @@ def _simplified(node: Node) -> Value | None:
         return x
     if kind in (*VIEWS, "Expand") and same_shape(x, y):
         return x
+    if kind in (*VIEWS, "Expand", "Mul", "Div") and (spread := _spread_last(node)) is not None:
+        return spread
     if kind in VIEWS and is_static(y.type.shape) and is_static(x.type.shape) and (view := made_by(x, *VIEWS)):
         return reshape(view.inputs[0], list(y.shape))
     if kind == "Transpose" and (perm := permutation(node)) is not None:
@@ -47,6 +49,19 @@ def _simplified(node: Node) -> Value | None:
     if kind == "Pow" and number(node.inputs[1]) == 2 and same_shape(x, y):
         return op.Mul(x, x)
     return None
+
+
+def _spread_last(node: Node) -> Value | None:
+    """A node on a number that was expanded, such as the gradient of a sum, as a node on that number."""
+    expand, y = made_by(behind_aliases(node.inputs[0]), "Expand"), node.outputs[0]
+    if expand is None or expand.inputs[0].type.shape != () or not is_static(y.type.shape):
+        return None
+    element = expand.inputs[0]
+    if node.kind in ("Mul", "Div"):
+        if node.inputs[1].type.shape != ():
+            return None
+        element = emit(node.kind, [element, node.inputs[1]], {})[0]
+    return op.Expand(element, list(y.shape))
 
 
 def _unexpanded(node: Node) -> list[Value] | None:

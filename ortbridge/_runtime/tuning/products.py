@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..._graph.builder import emit, op
-from ..._graph.dims import static_size
+from ..._graph.dims import is_static, static_size
 from ..._graph.ir import Graph, Node, Value, building
 from ..._graph.rewriting import behind_aliases, rewrite
 from ..._graph.tensors import reshape, same_shape, transpose
@@ -19,6 +20,8 @@ _IsPrivate = Callable[[Value], bool]
 _FLAGS = ("transA", "transB")
 _FEW_ROWS = range(8, 49)
 _LARGE_MATRIX = 100_000
+_LONG = 512
+_WIDE = 768
 _BATCHED = "com.microsoft.FusedMatMul"
 
 
@@ -36,6 +39,28 @@ def fuse_batched_products(graph: Graph, target: Target) -> Graph:
 def turn_thin_products(graph: Graph, target: Target) -> Graph:
     """x·Wᵀ as (W·xᵀ)ᵀ for a few rows. The runtime repacks the right operand, which should be the small one."""
     return rewrite(graph, _turned) if target.is_plain_cpu and any(map(_is_thin, graph.nodes())) else graph
+
+
+def transpose_ahead(graph: Graph, target: Target) -> Graph:
+    """xᵀ·g with xᵀ written out. The runtime transposes x anew for each panel of g, which costs more if g is wide."""
+    columns: Counter[Value] = Counter()
+    for node in filter(_is_long, graph.nodes() if target.is_plain_cpu else ()):
+        columns[node.inputs[0]] += node.outputs[0].dim(1)
+    chosen = {node.origin for node in filter(_is_long, graph.nodes()) if columns[node.inputs[0]] >= _WIDE}
+
+    def ahead(node: Node) -> Sequence[Value] | None:
+        if node.origin not in chosen or not _is_long(node):
+            return None
+        return node.copy([op.Transpose(node.inputs[0]), *node.inputs[1:]], {**node.attrs, "transA": 0}).outputs
+
+    return rewrite(graph, ahead) if chosen else graph
+
+
+def _is_long(node: Node) -> bool:
+    if node.kind != "Gemm" or not node.attrs.get("transA") or node.outputs[0].dtype != FLOAT:
+        return False
+    x = node.inputs[0]
+    return is_static(x.type.shape) and is_static(node.outputs[0].type.shape) and x.dim(0) >= _LONG and x.dim(1) > 1
 
 
 def _is_thin(node: Node) -> bool:

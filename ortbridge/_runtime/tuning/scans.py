@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..._graph.builder import emit
 from ..._graph.dims import Dim, static_size
-from ..._graph.ir import Graph, Node, Value, building, placeholder
+from ..._graph.ir import Graph, Node, Value, building, constant, placeholder
 from ..._graph.rewriting import readers, replay
 from ..._graph.types import DOUBLE
 from ..target import Target
@@ -15,7 +15,7 @@ from .algebra import VIEWS
 # Each element is rounded alike wherever it lies, so the number of iterations cannot change a result.
 _ELEMENTWISE = frozenset({"Abs", "Add", "Cast", "Div", "Equal", "Mul", "Neg", "Pow", "Sub"})
 # Beyond this many elements, a node's work outweighs its overhead, and a stack of them leaves the cache.
-_LARGEST_STACKED = 4096
+LARGEST_STACKED = 4096
 
 
 def lean_scan(
@@ -68,12 +68,15 @@ def lean_scan(
 
 def _is_small(node: Node) -> bool:
     sizes = [static_size(value.type.shape) for value in (*node.operands, *node.outputs)]
-    return node.body is None and all(size and size <= _LARGEST_STACKED for size in sizes)
+    return node.body is None and all(size and size <= LARGEST_STACKED for size in sizes)
 
 
 def _moves_before(node: Node) -> bool:
     if node.kind == "Sqrt":  # vector units may approximate it in float32
         return node.inputs[0].type.shape == () and node.inputs[0].dtype == DOUBLE
+    if node.kind == "Pad":  # axes that count from the end mean the same in a stack
+        known = [value is not None and value.data is not None for value in node.inputs[1:]]
+        return known == [True] * 3 and (node.inputs[3].data < 0).all() and _is_small(node)
     if node.kind in (*VIEWS, "Expand"):
         return all(value.data is not None for value in node.inputs[1:]) and _is_small(node)
     return node.kind in _ELEMENTWISE and _is_small(node)
@@ -101,6 +104,9 @@ def _for_all_steps(node: Node, stacks: dict[Value, Value], outer: dict[Value, Va
         return emit("Reshape", [stacks[value], [0, *shape]], {}, types=[value.type.with_shape((steps, *shape))])[0]
 
     def broadcastable(value: Value) -> Value:
+        if value.data is not None and value.data.size == 1:
+            # With fewer axes, the runtime takes a last axis of size 1 one element at a time.
+            return constant(value.data.reshape([1] * (y.rank + 1)))
         if value not in stacks:
             return outer.get(value, value)
         return reshaped(value, [1] * (y.rank - value.rank) + list(value.shape))
@@ -109,6 +115,8 @@ def _for_all_steps(node: Node, stacks: dict[Value, Value], outer: dict[Value, Va
     with building(origin=node.origin):
         if node.kind in VIEWS:
             return reshaped(x, y.shape)
+        if node.kind == "Pad":
+            return emit("Pad", [stacks[x], *node.inputs[1:]], node.attrs, types=types)[0]
         if node.kind == "Expand":
             return emit("Expand", [broadcastable(x), [1, *y.shape]], {}, types=types)[0]
         if node.kind == "ReduceSum":
