@@ -12,10 +12,9 @@ from ._autodiff.cotangents import or_zero
 from ._autodiff.differences import Differences
 from ._autodiff.refusals import Blocked
 from ._autodiff.sweep import vjp
-from ._graph.dims import contradict, describe
+from ._graph.feeds import checked_feeds
 from ._graph.ir import Graph, Node, Value, building, placeholder
 from ._graph.precision import widen_floats
-from ._graph.protos import unknown_name
 from ._graph.reading import Model
 from ._graph.sample_inputs import sample_inputs
 from ._graph.source import Source
@@ -26,7 +25,6 @@ from ._graph.types import (
     FLOAT,
     FLOAT16,
     FLOATS,
-    STRING,
     UNDEFINED,
     Type,
     dtype_name,
@@ -77,7 +75,7 @@ def check_gradients(
         raise InputError(f"elements must be at least 1 and tolerance not negative; got {elements} and {tolerance}")
     source, target = Source.load(model), Target(sess_options=sess_options)
     names = _variables(source, wrt)
-    values = _checked_inputs(source, sample_inputs(source, seed=seed) if inputs is None else inputs)
+    values = checked_feeds(source, sample_inputs(source, seed=seed) if inputs is None else inputs)
     values |= {name: source.value(name) for name in names if name not in values}
     rng = np.random.default_rng(seed)
     own = _Forward(source, values, target)
@@ -138,32 +136,6 @@ def _variables(source: Source, wrt: Iterable[str] | str | None) -> list[str]:
 
 def _holds_floats(type_: Type) -> bool:
     return type_.dtype in FLOATS and not any(kind.startswith("map") for kind in type_.containers)
-
-
-def _checked_inputs(source: Source, inputs: Any) -> dict[str, Any]:
-    if not isinstance(inputs, Mapping):
-        arrays = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-        if len(arrays) != len(source.inputs):
-            raise InputError(f"the model has the inputs {list(source.inputs)}, but got {len(arrays)} array(s)")
-        inputs = dict(zip(source.inputs, arrays, strict=True))
-    if unknown := [name for name in inputs if name not in source.inputs]:
-        raise InputError(unknown_name("input", unknown[0], source.inputs))
-    if missing := [name for name in source.inputs if name not in inputs]:
-        raise InputError(f"the input {missing[0]!r} is missing")
-    return {name: _checked_input(name, type_, inputs[name]) for name, type_ in source.inputs.items()}
-
-
-def _checked_input(name: str, type_: Type, value: Any) -> Any:
-    if type_.containers or type_.dtype == STRING:
-        return value
-    array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-    dtype = numpy_dtype(type_.dtype)
-    if not np.can_cast(array.dtype, dtype, "same_kind") or contradict(array.shape, type_.shape):
-        raise InputError(
-            f"the input {name!r} must be {dtype.name} of shape {describe(type_.shape)}, "
-            f"but got {array.dtype.name} of shape {describe(array.shape)}"
-        )
-    return array.astype(dtype, copy=False)
 
 
 def _each(function: Any, value: Any) -> Any:

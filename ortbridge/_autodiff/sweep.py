@@ -13,7 +13,7 @@ from .._graph.attributes import schema_of
 from .._graph.dims import contradict, describe
 from .._graph.expansions.registry import keyword_arguments
 from .._graph.ir import Graph, Node, Origin, Value, building, next_serial, ordered_nodes, placeholder
-from .._graph.rewriting import adopt, alias, assume_shape, inline
+from .._graph.rewriting import adopt, assume_shape
 from .._graph.tensors import cast, sum_to
 from .._graph.tracing import function_body
 from .._graph.types import FLOAT, UNDEFINED, dtype_name
@@ -52,20 +52,6 @@ def vjp(of: Sequence[Value], wrt: Sequence[Value], *, also: Sequence[Value] = ()
 
     sweep = _Sweep(of, wrt, also)
     return [sweep.current(value) for value in (*of, *also)], sweep.pull_back
-
-
-def graph_vjp(graph: Graph, arguments: Sequence[Value], wanted: Sequence[bool]) -> tuple[list[Value], Pullback]:
-    """`vjp` of a closed graph, run on `arguments`. The pullback has an entry for every argument."""
-    # Aliases keep arguments apart that are the same value, or that depend on one another outside.
-    arguments = [alias(value) if is_wanted else value for value, is_wanted in zip(arguments, wanted, strict=True)]
-    wrt = [value for value, is_wanted in zip(arguments, wanted, strict=True) if is_wanted]
-    outputs, pull_back = vjp(inline(graph, arguments), wrt)
-
-    def pull_back_all(gradients: Gradients) -> list[Value | None]:
-        found = iter(pull_back(gradients))
-        return [next(found) if is_wanted else None for is_wanted in wanted]
-
-    return outputs, pull_back_all
 
 
 def carries_gradient(value: Value) -> bool:

@@ -81,15 +81,13 @@ class ModeSwitch:
         if is_nested:
             return _refuse_nested("batch_norm")
         _refuse_users_rule("BatchNormalization")
-        y, batch_mean, batch_var = normalise_batch(x, scale, bias, epsilon)
-        samples = cast_like(op.Size(x) // op.Max(op.Size(scale), 1), batch_var)
         momentum = attrs.get("momentum", 0.9)
-        # Like torch, and unlike ONNX's own outputs below, the buffer gets the unbiased variance.
+        outputs, batch_mean, batch_var = normalise_batch(x, scale, bias, mean, var, epsilon, momentum)
+        samples = cast_like(op.Size(x) // op.Max(op.Size(scale), 1), batch_var)
+        # Like torch, and unlike ONNX's own outputs, the buffer gets the unbiased variance.
         unbiased = batch_var * (samples / op.Max(samples - 1, 1))
         self.updates += [(mean, cast_like(batch_mean, mean), momentum), (var, cast_like(unbiased, var), momentum)]
-        pairs = ((mean, batch_mean), (var, batch_var))
-        running = [old * momentum + cast_like(new, old) * (1 - momentum) for old, new in pairs]
-        return [y, *running, batch_mean, 1 / op.Sqrt(batch_var + epsilon)]
+        return outputs
 
 
 def _refuse_users_rule(op_type: str) -> None:

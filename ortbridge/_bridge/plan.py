@@ -7,22 +7,17 @@ from collections.abc import Sequence
 import torch
 
 from .._autodiff.cut import Differentiator, cut, join, without_seeds
-from .._graph.dims import static_size
 from .._graph.ir import Graph, Value
 from .._graph.types import UNDEFINED
 from .._runtime.target import Target
-from .._runtime.tuning import tune_for_gradient, tune_joint
-from .._runtime.tuning.matching import made_by
+from .._runtime.tuning import is_better_redone, tune_for_gradient, tune_joint
 from .crossing import Runner, can_cross
-
-_LARGEST_SAVED_ACTIVATION = 2**20
 
 
 def _is_saved(value: Value, target: Target) -> bool:
     """Whether a value that the backward half needs is handed to it, or else computed there again."""
-    if target.tuned and made_by(value, "Gelu") and (static_size(value.type.shape) or 0) > _LARGEST_SAVED_ACTIVATION:
-        return False  # its input is saved anyway
-    return can_cross(value) and value.dtype != UNDEFINED  # an input needs a declared type
+    is_typed = value.dtype != UNDEFINED  # as every input must be
+    return is_typed and can_cross(value) and not is_better_redone(value, target)
 
 
 class Plan:

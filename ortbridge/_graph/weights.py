@@ -3,37 +3,26 @@
 from __future__ import annotations
 
 import fnmatch
-from collections import ChainMap, defaultdict
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto, GraphProto
+from onnx import AttributeProto
 
 from ..errors import ModelError
-from .protos import defined_in, subgraphs, unknown_name
+from .protos import unknown_name
 from .reading import Model
 from .source import Source
 from .stored import Stored
-from .writing import Names
-
-_ANY = range(1_000_000)
-
-# Inputs whose values an operator merely rearranges.
-_PASSED_ON = {
-    **dict.fromkeys(("Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Slice"), (0,)),
-    **dict.fromkeys(("Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"), (0,)),
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), (0,)),
-    "Concat": _ANY,
-}
+from .uses import ANY_INPUT, FlatNode, Uses
 
 # Inputs that configure an operator.
 _SETTINGS = {
-    **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN", "IsInf"), _ANY),
-    **dict.fromkeys(("NonMaxSuppression", "OneHot", "Range", "Shape", "Size", "EyeLike"), _ANY),
-    **dict.fromkeys(("RandomNormalLike", "RandomUniformLike", "MelWeightMatrix"), _ANY),
-    **dict.fromkeys(("CastLike", "Clip", "Dropout", "Pad", "Pow", "Resize", "Upsample", "STFT"), _ANY[1:]),
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "RotaryEmbedding"), _ANY[1:]),
+    **dict.fromkeys(("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsNaN", "IsInf"), ANY_INPUT),
+    **dict.fromkeys(("NonMaxSuppression", "OneHot", "Range", "Shape", "Size", "EyeLike"), ANY_INPUT),
+    **dict.fromkeys(("RandomNormalLike", "RandomUniformLike", "MelWeightMatrix"), ANY_INPUT),
+    **dict.fromkeys(("CastLike", "Clip", "Dropout", "Pad", "Pow", "Resize", "Upsample", "STFT"), ANY_INPUT[1:]),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "RotaryEmbedding"), ANY_INPUT[1:]),
     "DynamicQuantizeLSTM": (8, 10),
     **dict.fromkeys(("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "GatherBlockQuantized"), (2,)),
     "BatchNormalization": (3, 4),
@@ -47,96 +36,17 @@ _SETTINGS = {
 # Inputs that are parameters even with one element.
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "FusedMatMul", "FusedGemm", "FusedConv", "Einsum")
 _PARAMETERS = {
-    **dict.fromkeys(_PRODUCTS, _ANY),
+    **dict.fromkeys(_PRODUCTS, ANY_INPUT),
     **dict.fromkeys(("BatchNormalization", "GroupNormalization", "InstanceNormalization"), (1, 2)),
     **dict.fromkeys(("LayerNormalization", "RMSNormalization", "PRelu"), (1, 2)),
     **dict.fromkeys(("RNN", "GRU", "LSTM"), (1, 2, 3)),
 }
 
 # Recurrences start from zeros unless their first state was learned.
-_INITIAL_STATES = {"RNN": (5,), "GRU": (5,), "LSTM": (5, 6), "Loop": _ANY, "Scan": _ANY}
+_INITIAL_STATES = {"RNN": (5,), "GRU": (5,), "LSTM": (5, 6), "Loop": ANY_INPUT, "Scan": ANY_INPUT}
 
 
-class _Node(NamedTuple):
-    """A node whose tensors have names that are unique in the whole model."""
-
-    op_type: str
-    input: list[str]
-    output: list[str]
-    function: tuple[str, str, str]
-
-
-_Use = tuple[_Node, int]
-
-
-class _Uses:
-    """Who writes and reads each tensor, through calls of the model's functions.
-
-    Functions and sibling subgraphs reuse names, so theirs are made unique; a stored tensor gets its entry's.
-    """
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._stored = set(source.stored)
-        self._parameters: dict[tuple[str, str, str], list[str]] = {}
-        self._readers: dict[str, list[_Use]] = defaultdict(list)
-        self._writers: dict[str, _Node] = {}
-        self._results: set[str] = set()
-        self._entry_names = {(id(e.scope), e.reads_as): name for name, e in source.stored.items() if not e.reader}
-        self._separated = {(id(e.reader[0]), e.reader[1]): name for name, e in source.stored.items() if e.reader}
-        main = source.proto.graph
-        self._names = Names(defined_in(main) | self._stored)
-        self._add_nodes(main, ChainMap())
-        for function in source.proto.functions:
-            names = self._add_scope(function, ChainMap())
-            self._parameters[function.domain, function.name, function.overload] = [
-                names[n] for n in function.input if n
-            ]
-
-    def _add_scope(self, scope: GraphProto | FunctionProto, outer: ChainMap[str, str]) -> ChainMap[str, str]:
-        own = {name: self._entry_names.get((id(scope), name)) or self._names.claim(name) for name in defined_in(scope)}
-        names = outer.new_child(own)
-        results = (getattr(output, "name", output) for output in scope.output)
-        self._results.update(names.get(name, name) for name in results)
-        self._add_nodes(scope, names)
-        return names
-
-    def _add_nodes(self, scope: GraphProto | FunctionProto, names: ChainMap[str, str]) -> None:
-        for proto in scope.node:
-            inputs = [self._separated.get((id(proto), i)) or names.get(n, n) for i, n in enumerate(proto.input)]
-            outputs = [names.get(name, name) for name in proto.output]
-            node = _Node(proto.op_type, inputs, outputs, (proto.domain, proto.op_type, proto.overload))
-            self._writers.update(dict.fromkeys(filter(None, outputs), node))
-            for index, name in enumerate(inputs):
-                if name:
-                    self._readers[name].append((node, index))
-            for graph in subgraphs(proto):
-                self._add_scope(graph, names)
-
-    def final(self, name: str) -> Iterator[_Use]:
-        """The uses of a tensor that do more than rearrange it."""
-        pending, seen = [name], {name}
-        while pending:
-            for node, index in self._readers.get(pending.pop(), ()):
-                if node.function in self._parameters:
-                    onward = self._parameters[node.function][index : index + 1]
-                elif index in _PASSED_ON.get(node.op_type, ()):
-                    onward = list(node.output)
-                else:
-                    onward = []
-                if not onward or self._results.intersection(onward):
-                    yield node, index
-                pending.extend(item for item in onward if item not in seen)
-                seen.update(onward)
-
-    def origin(self, name: str) -> tuple[str, _Node | None]:
-        """The tensor that `name` is a rearrangement of, and the node that computes that."""
-        seen = set()
-        while (node := self._writers.get(name)) and node.op_type in _PASSED_ON and node.input and name not in seen:
-            seen.add(name)
-            name = node.input[0]
-        return name, node
-
+class _Roles(Uses):
     def is_statistic(self, entry: Stored) -> bool:
         uses = list(self.final(entry.name))
         return bool(uses) and all(node.op_type == "BatchNormalization" and index >= 3 for node, index in uses)
@@ -151,13 +61,13 @@ class _Uses:
             return True
         if entry.size == 1:
             return any(node.op_type == "Add" and self._is_bias(node, index) for node, index in uses)
-        return bool(uses or entry.name in self._results) and not _is_mask(self._source.value(entry.name))
+        return bool(uses or entry.name in self.results) and not _is_mask(self.source.value(entry.name))
 
-    def _is_setting(self, entry: Stored, node: _Node, index: int) -> bool:
+    def _is_setting(self, entry: Stored, node: FlatNode, index: int) -> bool:
         if index in _SETTINGS.get(node.op_type, ()) or node.op_type.startswith(("QLinear", "QGemm")):
             return True
         if index in _INITIAL_STATES.get(node.op_type, ()):
-            return not self._source.value(entry.name).any()
+            return not self.source.value(entry.name).any()
         if index and node.op_type.endswith(("Conv", "ConvTranspose", "Gemm", "Normalization")):
             return self._is_filler(entry, node, index)
         if node.op_type in ("Mul", "MatMul", "Einsum") and self._is_frequencies(entry, node):
@@ -165,26 +75,26 @@ class _Uses:
         if node.op_type == "Mul":  # the scale of dynamically quantised weights
             return any(self._comes_from(name, "DynamicQuantizeLinear") for name in node.input)
         if index == 1 and node.op_type == "Div":
-            return self._standardises_input(self._writers.get(node.input[0]))
+            return self._standardises_input(self.writers.get(node.input[0]))
         return index == 1 and self._standardises_input(node)
 
-    def _is_filler(self, entry: Stored, node: _Node, index: int) -> bool:
+    def _is_filler(self, entry: Stored, node: FlatNode, index: int) -> bool:
         """Whether an exporter wrote this for a scale or a bias that the layer does not have."""
         # GroupNorm is an InstanceNormalization between two Reshapes; its own scale and bias follow.
-        around = [self._writers.get(node.input[0]), *(reader for reader, _ in self._readers.get(node.output[0], ()))]
+        around = [self.writers.get(node.input[0]), *(reader for reader, _ in self.readers.get(node.output[0], ()))]
         is_grouped = node.op_type == "InstanceNormalization" and all(n and n.op_type == "Reshape" for n in around)
         if entry.size > 1 and not is_grouped:
             return False
-        value = self._source.value(entry.name)
+        value = self.source.value(entry.name)
         return (is_grouped or value.ndim == 0) and bool((value == (1 if index == 1 else 0)).all())
 
-    def _is_frequencies(self, entry: Stored, product: _Node) -> bool:
+    def _is_frequencies(self, entry: Stored, product: FlatNode) -> bool:
         """Whether this is the ordered scale of frequencies from which positions get their sines and cosines."""
         if entry.size < 2 or entry.size not in (entry.type.shape or ()) or not product.output:
             return False
         if {node.op_type for node, _ in self.final(product.output[0])} != {"Sin", "Cos"}:
             return False
-        value = self._source.value(entry.name).ravel()
+        value = self.source.value(entry.name).ravel()
         steps = np.diff(value)
         return bool((value > 0).all() and ((steps < 0).all() or (steps > 0).all()))
 
@@ -193,13 +103,13 @@ class _Uses:
         by_shape = defaultdict(list)
         for name in names:
             if all(node.op_type in ("Mul", "Gather") for node, _ in self.final(name)):
-                by_shape[self._source.stored[name].type.shape].append(name)
+                by_shape[self.source.stored[name].type.shape].append(name)
         found: set[str] = set()
         for group in (group for group in by_shape.values() if len(group) > 1):
             for name in group:
-                sines = self._source.value(name)
+                sines = self.source.value(name)
                 if sines.flat[0] == 0 and sines.any():
-                    partners = [other for other in group if _is_circle(self._source.value(other), sines)]
+                    partners = [other for other in group if _is_circle(self.source.value(other), sines)]
                     found.update([name, *partners] if partners else ())
         return found
 
@@ -207,17 +117,17 @@ class _Uses:
         node = self.origin(name)[1]
         return node is not None and node.op_type in op_types
 
-    def _standardises_input(self, node: _Node | None) -> bool:
+    def _standardises_input(self, node: FlatNode | None) -> bool:
         """Whether this is the Sub of (input - mean) / deviation."""
-        if node is None or node.op_type != "Sub" or self.origin(node.input[0])[0] not in self._source.inputs:
+        if node is None or node.op_type != "Sub" or self.origin(node.input[0])[0] not in self.source.inputs:
             return False
-        readers = self._readers.get(node.output[0], [])
+        readers = self.readers.get(node.output[0], [])
         return bool(readers) and all(
-            reader.op_type == "Div" and index == 0 and self.origin(reader.input[-1])[0] in self._stored
+            reader.op_type == "Div" and index == 0 and self.origin(reader.input[-1])[0] in self.stored
             for reader, index in readers
         )
 
-    def _is_bias(self, add: _Node, index: int) -> bool:
+    def _is_bias(self, add: FlatNode, index: int) -> bool:
         """Whether a number is added to a weighted sum, and not to keep a root or a divisor from zero."""
         guarded = {("Sqrt", 0), ("Log", 0), ("Reciprocal", 0), ("Div", 1)}
         if len(add.input) != 2 or any((n.op_type, i) in guarded for n, i in self.final(add.output[0])):
@@ -228,8 +138,8 @@ class _Uses:
             if node is None or len(pending) > 32:
                 continue
             operands = [self.origin(operand)[0] for operand in node.input]
-            stored = [self._source.stored[n] for n in operands if n in self._source.stored]
-            if node.op_type in _PRODUCTS and self._stored.intersection(operands):
+            stored = [self.source.stored[n] for n in operands if n in self.source.stored]
+            if node.op_type in _PRODUCTS and self.stored.intersection(operands):
                 return True
             if node.op_type == "Mul" and any(entry.size > 1 for entry in stored):
                 return True
@@ -263,14 +173,14 @@ def _is_mask(array: np.ndarray) -> bool:
 
 
 def default_weights(source: Source) -> list[str]:
-    uses = _Uses(source)
+    uses = _Roles(source)
     names = [name for name, entry in source.stored.items() if uses.is_weight(entry)]
     fixed = uses.rotations(names)
     return [name for name in names if name not in fixed]
 
 
 def running_statistics(source: Source) -> list[str]:
-    uses = _Uses(source)
+    uses = _Roles(source)
     return [name for name, entry in source.stored.items() if uses.is_statistic(entry)]
 
 

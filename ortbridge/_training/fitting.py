@@ -139,6 +139,7 @@ class Fit:
         progress.train_losses.append(end.loss_sum / end.rows)
         if is_due:
             progress.validation_losses.append(loss)
+            progress.validation_epochs.append(progress.epochs)
             if plan.patience is not None:
                 self._compare_with_best(loss, weights)
 

@@ -20,6 +20,7 @@ class Progress:
     seed: int | None = None  # with the number of an epoch, it fixes that epoch's order
     train_losses: list[float] = field(default_factory=list)
     validation_losses: list[float] = field(default_factory=list)
+    validation_epochs: list[int] = field(default_factory=list)  # counted from 1
 
     # What the data looked like.
     classes: dict[str, np.ndarray] = field(default_factory=dict)
@@ -44,7 +45,12 @@ class Progress:
         return len(self.train_losses)
 
     def continued(self) -> Progress:
-        return replace(self, train_losses=list(self.train_losses), validation_losses=list(self.validation_losses))
+        return replace(
+            self,
+            train_losses=list(self.train_losses),
+            validation_losses=list(self.validation_losses),
+            validation_epochs=list(self.validation_epochs),
+        )
 
     def for_new_fit(self, epochs: int, rows: int) -> Progress:
         return replace(

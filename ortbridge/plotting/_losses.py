@@ -28,7 +28,7 @@ def plot_losses(trainers: Any, ax: Any = None) -> Any:
         labels.append(name or "training")
         if len(validation := getattr(trainer, "validation_losses_", ())):
             style = {"color": lines[-1].get_color(), "linestyle": "--", "marker": "o", "markersize": 3}
-            lines += ax.plot(_validation_epochs(trainer, len(losses), len(validation)), validation, **style)
+            lines += ax.plot(trainer._fitted().validation_epochs, validation, **style)
             labels.append(f"{name}, validation" if name else "validation")
     drawn = np.concatenate([[], *(line.get_ydata() for line in lines)])
     is_wide = drawn.size and drawn.min() > 0 and drawn.max() > 20 * drawn.min()
@@ -45,9 +45,3 @@ def _training_losses(trainer: Any) -> np.ndarray:
         return np.fromiter(losses, float)
     except (TypeError, ValueError) as error:
         raise InputError(f"expected a fitted trainer or a list of losses, but got {type(trainer).__name__}") from error
-
-
-def _validation_epochs(trainer: Any, epochs: int, count: int) -> np.ndarray:
-    """Trainers keep the losses without their epochs. Those of several warm-started fits are spread evenly."""
-    every = trainer._plan("fit").validation_every
-    return np.arange(1, count + 1) * (every if count == epochs // every else epochs / count)

@@ -9,19 +9,18 @@ import numpy as np
 
 from .._autodiff.cut import cut, join
 from .._events import phase
-from .._graph.dims import contradict, describe
+from .._graph.feeds import checked_feeds
 from .._graph.ir import Graph, Value, placeholder
-from .._graph.protos import unknown_name
 from .._graph.reading import Model
 from .._graph.sample_inputs import sample_inputs
 from .._graph.sample_sizes import Dims
 from .._graph.source import Source
 from .._graph.tracing import look_up, trace
-from .._graph.types import STRING, UNDEFINED, Type, dtype_name, numpy_dtype
+from .._graph.types import UNDEFINED, Type, dtype_name, numpy_dtype
 from .._graph.weights import default_weights
 from .._runtime.session import Session
 from .._runtime.target import Target, make_target
-from .._runtime.tuning import tune, tune_for_gradient, tune_joint
+from .._runtime.tuning import is_better_redone, tune, tune_for_gradient, tune_joint
 from ..errors import InputError, ModelError
 from ._profiler import Profiler, whole_number
 
@@ -58,7 +57,7 @@ def profile_model(
     if inputs is not None and dims:
         raise InputError("dims sets the sizes of made-up inputs, so it cannot be combined with inputs")
     source = Source.load(model)
-    feeds = sample_inputs(source, dims) if inputs is None else _checked(source, inputs)
+    feeds = sample_inputs(source, dims) if inputs is None else checked_feeds(source, inputs)
     profiler = Profiler(record_shapes=record_shapes, profile_memory=profile_memory, warmup=warmup)
     run_profiled(profiler, source, feeds, whole_number("repeat", repeat, 1) + warmup, backward, make_target(providers))
     return profiler
@@ -94,7 +93,8 @@ def run_profiled(
     joint = join(tune_for_gradient(graph, target), wanted, range(len(graph.outputs)))
     if not joint.reached:
         raise ModelError("there is no backward pass: no float output depends on a weight or a float input")
-    halves = cut(joint._replace(graph=tune_joint(joint.graph, target)), _fits_an_array)
+    joint = joint._replace(graph=tune_joint(joint.graph, target))
+    halves = cut(joint, lambda value: _fits_an_array(value) and not is_better_redone(value, target))
     there, back = (Session(tune(half, target), target) for half in (halves.forward, halves.backward))
     with profiler:
         seeds = None
@@ -117,28 +117,3 @@ def _fits_an_array(value: Value) -> bool:
 
 def _ones_like(result: Any) -> Any:
     return list(map(np.ones_like, result)) if isinstance(result, list) else np.ones_like(result)
-
-
-def _checked(source: Source, inputs: Any) -> dict[str, Any]:
-    if not isinstance(inputs, Mapping):
-        ordered = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-        if len(ordered) != len(source.inputs):
-            raise InputError(f"the model takes the inputs {list(source.inputs)}, but got {len(ordered)} arrays")
-        inputs = dict(zip(source.inputs, ordered, strict=True))
-    for name in inputs:
-        if name not in source.inputs:
-            raise InputError(unknown_name("input", name, source.inputs))
-    if missing := [name for name in source.inputs if name not in inputs]:
-        raise InputError(f"the inputs {missing} are missing")
-    return {name: _as_input(name, type_, inputs[name]) for name, type_ in source.inputs.items()}
-
-
-def _as_input(name: str, type_: Type, value: Any) -> Any:
-    if type_.containers:
-        return value
-    array, dtype = np.asarray(value), numpy_dtype(type_.dtype)
-    if not np.can_cast(array.dtype, dtype, "same_kind") and type_.dtype != STRING:
-        raise InputError(f"the input {name!r} must hold {dtype.name}, but got {array.dtype.name}")
-    if contradict(type_.shape, array.shape):
-        raise InputError(f"the input {name!r} must have shape {describe(type_.shape)}, but got {list(array.shape)}")
-    return np.asarray(array, dtype, order="C")

@@ -83,6 +83,8 @@ def test_validation_losses_are_drawn_at_their_epochs():
     assert training.get_ydata().tolist() == list(trainer.train_losses_)
     assert validation.get_xdata().tolist() == [2, 4, 6]
     assert other.get_xydata().tolist() == [[1, 3], [2, 2]]
+    trainer.set_params(warm_start=True, validation_every=5).fit(randn(20, 4), randn(20, 1), None, randn(5, 4), randn(5))
+    assert plot_losses(trainer).lines[1].get_xdata().tolist() == [2, 4, 6, 11]
 
 
 @needs_dot

@@ -310,7 +310,7 @@ def test_profile_model_takes_the_users_inputs(pandas, inputs):
         ({"inputs": {"x": randn(3, 4)}}, "did you mean 'X'"),
         ({"inputs": {}}, "missing"),
         ({"inputs": randn(3, 5)}, r"shape \[\?, 4\]"),
-        ({"inputs": np.full((3, 4), "a")}, "must hold float32"),
+        ({"inputs": np.full((3, 4), "a")}, "must be float32"),
         ({"inputs": randn(3, 4), "dims": {"N": 2}}, "cannot be combined"),
         ({"repeat": 0}, "at least 1"),
         ({"warmup": 0.5}, "whole number"),

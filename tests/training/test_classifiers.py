@@ -65,7 +65,7 @@ def test_the_file_agrees_with_the_trainer(make, kind, classes, zipmap):
     np.testing.assert_allclose(probabilities.sum(1), 1, atol=1e-5)
     np.testing.assert_allclose(probabilities, trainer.predict_proba(X), atol=1e-5)
     assert trainer.predict(X).tolist() == labels.tolist()
-    assert trainer.losses(X, y).mean() == pytest.approx(log_loss(y, probabilities), 1e-3)
+    assert trainer.losses(X, y).mean() == pytest.approx(log_loss(y, probabilities.astype(np.float32)), 1e-3)
     assert trainer.score(X, y) > 0.85
 
 

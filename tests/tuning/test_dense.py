@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ortbridge import OnnxModule
+from ortbridge import InputError, OnnxModule
 from ortbridge._runtime.workload import threads_for
 from tests.models import parse, randn
 
@@ -136,6 +136,14 @@ def test_a_long_operand_is_transposed_ahead_of_a_wide_product(compare, columns, 
 def test_a_spread_number_is_scaled_before_it_is_spread(compare):
     found = compare(layer("s = Mul(x, x)  d = Div(s, three)  y = ReduceSum <keepdims = 0> (d)"), tokens)
     assert found["Expand"] == 0
+
+
+def test_a_reshape_of_a_spread_number_still_checks_its_size():
+    text = """g (float x, int64[1] n) => (float[] y) <int64[2] s = {2, 2}> { e = Expand(x, n)  y = Reshape(e, s) }"""
+    module = OnnxModule(parse(text))
+    assert module(torch.tensor(3.0), torch.tensor([4])).tolist() == [[3, 3], [3, 3]]
+    with pytest.raises(InputError, match="Reshape"):
+        module(torch.tensor(3.0), torch.tensor([5]))
 
 
 def test_an_expand_that_broadcasting_does_anyway(compare):

@@ -45,8 +45,10 @@ def real_inverse_dft(x: Value, length: Any = None, axis: Any = None, *, inverse:
     return op.DFT(op.Pad(x, vector([0, missing]), None, axes), length, axis, inverse=1, onesided=1)
 
 
-def normalise_batch(x: Value, scale: Value, bias: Value, epsilon: float) -> tuple[Value, Value, Value]:
-    """Batch normalisation by the batch's own statistics: the output, the mean, the biased variance."""
+def normalise_batch(
+    x: Value, scale: Value, bias: Value, old_mean: Value, old_variance: Value, epsilon: float, momentum: float
+) -> tuple[list[Value], Value, Value]:
+    """The outputs of a BatchNormalization in training mode; then the batch's mean and biased variance."""
     wide = widen(x)
     axes = [0, *range(2, x.rank)]
     mean = reduce_mean(wide, axes, keepdims=True)
@@ -54,7 +56,10 @@ def normalise_batch(x: Value, scale: Value, bias: Value, epsilon: float) -> tupl
     variance = reshape(reduce_mean(centred * centred, axes), [-1])
     gain = cast_like(scale, wide) / op.Sqrt(variance + epsilon)
     y = centred * along(gain, 1, x.rank) + along(cast_like(bias, wide), 1, x.rank)
-    return cast_like(y, x), reshape(mean, [-1]), variance
+    mean = reshape(mean, [-1])
+    pairs = ((old_mean, mean), (old_variance, variance))
+    running = [old * momentum + cast_like(new, old) * (1 - momentum) for old, new in pairs]
+    return [cast_like(y, x), *running, mean, 1 / op.Sqrt(variance + epsilon)], mean, variance
 
 
 @expansion("BatchNormalization")
@@ -62,12 +67,7 @@ def batch_normalization(
     x: Value, scale: Value, bias: Value, mean: Value, var: Value, *, epsilon: float, momentum: float, training_mode: int
 ) -> list[Value] | None:
     """In training mode the runtime's kernel overwrites its running statistics, which are our inputs."""
-    if not training_mode:
-        return None
-    y, batch_mean, batch_var = normalise_batch(x, scale, bias, epsilon)
-    pairs = ((mean, batch_mean), (var, batch_var))
-    running = [old * momentum + cast_like(new, old) * (1 - momentum) for old, new in pairs]
-    return [y, *running, batch_mean, 1 / op.Sqrt(batch_var + epsilon)]
+    return normalise_batch(x, scale, bias, mean, var, epsilon, momentum)[0] if training_mode else None
 
 
 @expansion("InstanceNormalization")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from ..._graph.dims import static_size
 from ..._graph.expansions.registry import KEPT_WHOLE
-from ..._graph.ir import Graph
+from ..._graph.ir import Graph, Value
 from ..._graph.rewriting import rewrite
 from ..target import Target
 from .activations import mask_relus_by_products
@@ -13,11 +14,14 @@ from .algebra import simplify
 from .convolutions import block_convolutions, fold_batch_norms, fuse_into_convolutions, pool_before_relu
 from .duplicates import merge_duplicates
 from .embeddings import sum_rows_sparsely
+from .matching import made_by
 from .patterns import recognise_patterns
 from .products import fuse_batched_products, fuse_products, transpose_ahead, turn_thin_products
 from .siblings import stack_like_terms
 
 Pass = Callable[[Graph, Target], Graph]
+
+_LARGEST_SAVED_GELU = 2**20
 
 BEFORE_GRADIENT: list[Pass] = [
     simplify,
@@ -66,6 +70,11 @@ def _has_users_rule(graph: Graph) -> bool:
 def tune_joint(graph: Graph, target: Target) -> Graph:
     """Restate a forward and backward graph together, where that changes what is saved between them."""
     return _apply(BEFORE_CUT, graph, target)
+
+
+def is_better_redone(value: Value, target: Target) -> bool:
+    """Whether the backward pass should compute a value again, to save memory. A Gelu's input is saved anyway."""
+    return target.tuned and bool(made_by(value, "Gelu")) and (static_size(value.type.shape) or 0) > _LARGEST_SAVED_GELU
 
 
 def tune(graph: Graph, target: Target) -> Graph:

@@ -54,8 +54,10 @@ def _simplified(node: Node) -> Value | None:
 def _spread_last(node: Node) -> Value | None:
     """A node on a number that was expanded, such as the gradient of a sum, as a node on that number."""
     expand, y = made_by(behind_aliases(node.inputs[0]), "Expand"), node.outputs[0]
-    if expand is None or expand.inputs[0].type.shape != () or not is_static(y.type.shape):
+    if expand is None or expand.inputs[0].type.shape != ():
         return None
+    if not is_static(expand.outputs[0].type.shape) or not is_static(y.type.shape):
+        return None  # the runtime has yet to find out whether the sizes fit
     element = expand.inputs[0]
     if node.kind in ("Mul", "Div"):
         if node.inputs[1].type.shape != ():
