@@ -1,4 +1,4 @@
-"""Sums over nothing, which older runtimes refuse or give the wrong shape."""
+"""Sums over nothing and products with an empty batch, which older runtimes refuse or give the wrong shape."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ def _settled(node: Node) -> Value | None:
     y = node.outputs[0]
     if node.op_type not in ("Gemm", "MatMul", "FusedMatMul", "ReduceSum") or not is_static(y.type.shape):
         return None
-    if 0 not in (node.inputs[0].type.shape or ()):
+    factors = node.inputs[: 1 if node.op_type == "ReduceSum" else 2]
+    if not any(0 in (factor.type.shape or ()) for factor in factors):
         return None
     if node.op_type == "Gemm" and len(node.inputs) > 2:
         return expand_like(node.inputs[2] * node.attrs.get("beta", 1.0), y)

@@ -186,4 +186,18 @@ def test_grid_sample_follows_torch_on_pixels_and_borders(mode, padding, align_co
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.skipif(onnxruntime.__version__.startswith("1.19."), reason="it cannot multiply or reduce empty tensors")
 def test_no_regions_or_no_images(sample, dynamic):
+    if sample.attrs.get("mode") == "linear" and onnxruntime.__version__.startswith("1.31."):
+        pytest.skip("it cannot multiply a matrix by an empty batch")
     check_model(*sample.model(dynamic))
+
+
+def test_a_module_resizes_an_empty_batch_on_every_runtime():
+    import torch
+
+    text = """g (float[N, 2, 3, 3] x) => (float[] y) <float[4] s = {1, 1, 2, 2}> {
+        p = Mul(x, w)  y = Resize <mode = "linear"> (p, "", s)
+    }"""
+    module, x = ortbridge.OnnxModule(parse(text, w=randn(2, 3, 3))), torch.zeros(0, 2, 3, 3, requires_grad=True)
+    module(x).sum().backward()
+    assert x.grad.shape == x.shape
+    assert module.weights["w"].grad.equal(torch.zeros(2, 3, 3))

@@ -51,7 +51,8 @@ SAMPLES = [
     S("Clip", F(2, 3), None, number(0.9)),
     S("Clip", F(2, 3), number(-1.1)),
     S("Clip", F(2, 3), min=-1.1, max=0.9, opset=9),
-    S("Clip", floats(0, 6, 3), Const(number(0)), Const(number(6)), torch=lambda x: x.clamp(0, 6)),
+    # The gradient passes at the bounds; torch's own clamp does so only up to 2.13.
+    S("Clip", floats(0, 6, 3), Const(number(0)), Const(number(6)), torch=lambda x: x.where(x >= 0, 0).where(x <= 6, 6)),
     S("Identity", F(2, 3)),
     S("Cast", F(2, 3), to=onnx.TensorProto.DOUBLE),
     S("CastLike", F(2, 3), Const(np.ones(1))),
