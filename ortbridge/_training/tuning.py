@@ -4,30 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from .._graph.builder import emit
 from .._graph.dims import static_size
 from .._graph.ir import Graph, Node, Value, building
-from .._graph.tensors import reshape, same_shape
-from .._graph.types import DOUBLE, FLOAT, numpy_dtype
+from .._graph.tensors import reshape
+from .._graph.types import DOUBLE, FLOAT
 from .._runtime.target import Target
 from .._runtime.tuning.matching import fuse, made_by
 from .._runtime.tuning.scans import LARGEST_STACKED
 
-# Above this many elements the runtime's own sum is the faster one.
-_LARGEST_SUMMED_BY_PRODUCT = 2**15
-
 
 def tune_step(graph: Graph, state_count: int, target: Target) -> Graph:
     """The graph's first inputs are the state."""
-
-    def rewritten(node: Node, is_private: Callable[[Value], bool]) -> Value | None:
-        return _REWRITES[node.kind](node, is_private) if node.kind in _REWRITES else None
-
     if not target.tuned:
         return graph
-    graph = _scale_the_data(fuse(graph, rewritten), graph.inputs[state_count:])
+    graph = _scale_the_data(fuse(graph, _double_the_factor), graph.inputs[state_count:])
     return fuse(graph, _for_cpu_kernels) if target.is_plain_cpu else graph
 
 
@@ -79,38 +70,12 @@ def _relu_into_product(node: Node, is_private: Callable[[Value], bool]) -> Value
         return emit("FusedGemm", product.inputs, attrs, domain="com.microsoft", types=[node.outputs[0].type])[0]
 
 
-def _sum_by_product(node: Node, is_private: Callable[[Value], bool]) -> Value | None:
-    """The sum of a matrix's rows, as a product with a row of ones."""
-    matrix, y = node.inputs[0], node.outputs[0]
-    if len(node.inputs) < 2 or node.inputs[1].data is None or node.inputs[1].data.tolist() != [0]:
-        return None
-    if y.dtype not in (FLOAT, DOUBLE) or not 0 < (static_size(matrix.type.shape) or 0) <= _LARGEST_SUMMED_BY_PRODUCT:
-        return None
-    if (matrix.rank, y.rank) != (2, 2):
-        return None
-    return emit("Gemm", [np.ones((1, matrix.dim(0)), numpy_dtype(y.dtype)), matrix], {}, types=[y.type])[0]
-
-
-def _add_inside_product(node: Node, is_private: Callable[[Value], bool]) -> Value | None:
-    """A bias plus such a sum, as one Gemm."""
-    bias, term = node.inputs
-    product = made_by(term, "Gemm")
-    if product is None or product.attrs or len(product.inputs) > 2 or not is_private(term):
-        return None
-    return emit("Gemm", [*product.inputs, bias], {}, types=[bias.type])[0] if same_shape(bias, term) else None
-
-
 def _double_the_factor(node: Node, is_private: Callable[[Value], bool]) -> Value | None:
     """The gradient of a square, `g * (d + d)`, as `(g + g) * d`: a loss's `g` is known before the step."""
+    if node.kind != "Mul":
+        return None
     g, twice = node.inputs
     double = made_by(twice, "Add")
     if double is None or double.inputs[0] is not double.inputs[1] or not is_private(twice):
         return None
     return (g + g) * double.inputs[0] if node.origin is not None and node.origin.direction == "loss" else None
-
-
-_REWRITES = {
-    "ReduceSum": _sum_by_product,
-    "Add": _add_inside_product,
-    "Mul": _double_the_factor,
-}

@@ -101,7 +101,8 @@ def test_products_with_a_matrix(compare, body):
     }
     found = compare(layer(body, **used), tokens)
     assert found["Gemm"] >= 3
-    assert found["MatMul"] == found["Transpose"] == 0
+    assert found["Transpose"] == 0
+    assert found["MatMul"] <= ("b" in used)  # a bias's gradient
 
 
 def test_a_large_gelu_is_computed_again_and_not_saved(compare):
@@ -131,6 +132,14 @@ def test_thin_products(compare):
 def test_a_long_operand_is_transposed_ahead_of_a_wide_product(compare, columns, transposes):
     model = parse("g (float[N, 8] x) => (float[] y) { y = MatMul(x, w) }", w=randn(8, columns) / 30)
     assert compare(model, lambda n: [randn(300 * n, 8) / 30])["Transpose"] == transposes
+
+
+@pytest.mark.parametrize("keepdims", [0, 1])
+@pytest.mark.parametrize(("axes", "sums"), [([0], 0), ([1, 0], 0), ([1], 1), ([0, 2], 1), ([0, 1, 2], 1), ([], 1)])
+def test_sums_over_leading_axes(compare, axes, sums, keepdims):
+    text = f"g (float[N, 40, 64] x) => (float[] y) {{ t = Tanh(x)  y = ReduceSum <keepdims = {keepdims}> (t, axes) }}"
+    model = parse(text, axes=np.array(axes, np.int64))
+    assert compare(model, lambda n: [randn(n, 40, 64) / 30])["ReduceSum"] == sums
 
 
 def test_a_spread_number_is_scaled_before_it_is_spread(compare):

@@ -18,6 +18,7 @@ from .matching import made_by
 from .patterns import recognise_patterns
 from .products import fuse_batched_products, fuse_products, transpose_ahead, turn_thin_products
 from .siblings import stack_like_terms
+from .sums import sum_by_products
 
 Pass = Callable[[Graph, Target], Graph]
 
@@ -41,6 +42,7 @@ BEFORE_RUNNING: list[Pass] = [
     block_convolutions,
     fuse_into_convolutions,
     sum_rows_sparsely,
+    sum_by_products,
     fuse_products,
     mask_relus_by_products,
     fuse_batched_products,
