@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 
 import ortbridge
 from tests.models import parse, run, session, skip_unless_opset, value_info
+from tests.special import IS_OLD_RUNTIME
 
 
 def _distinct(shape, low, high):
@@ -103,6 +104,11 @@ def load_or_skip(model):
         raise
 
 
+def _sums_nothing_wrongly(model, feeds):
+    has_products = any(node.op_type in ("MatMul", "Conv") for node in model.graph.node)
+    return IS_OLD_RUNTIME and has_products and any(is_float(x) and not x.size for x in feeds.values())
+
+
 def gradients(model, feeds, outputs, optimise=False):
     """Random gradients for the float outputs, and ours for the float inputs."""
     rng = np.random.default_rng(1)
@@ -111,6 +117,8 @@ def gradients(model, feeds, outputs, optimise=False):
     seed_names = [item.name for item in derived.graph.input[len(feeds) :]]
     all_feeds = feeds | dict(zip(seed_names, seeds, strict=True))
     results = session(derived, optimise).run(None, all_feeds)
+    if _sums_nothing_wrongly(derived, all_feeds):
+        pytest.skip("this runtime's products over an empty axis can be NaN")
     if not optimise:
         for got, expected in zip(results, outputs, strict=False):
             if is_float(expected):

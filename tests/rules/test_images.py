@@ -6,6 +6,7 @@ import pytest
 
 import ortbridge
 from tests.models import parse, randn, run, session
+from tests.special import IS_OLD_RUNTIME
 
 from .harness import Const, F, S, check_model, gradients
 
@@ -107,6 +108,8 @@ def test_the_gradient_is_the_adjoint_of_the_runtimes_operator(draw, seeds):
             (y,) = run(model, feeds)
         except Exception:
             continue  # the runtime lacks this combination
+        if IS_OLD_RUNTIME and not y.size:
+            continue  # it cannot sum over nothing
         try:
             (g,), (gradient,), *_ = gradients(model, feeds, [y])
         except ortbridge.UnsupportedOperatorError as error:
@@ -184,7 +187,7 @@ def test_grid_sample_follows_torch_on_pixels_and_borders(mode, padding, align_co
     ids=lambda sample: sample.op_type,
 )
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.skipif(onnxruntime.__version__.startswith("1.19."), reason="it cannot multiply or reduce empty tensors")
+@pytest.mark.skipif(IS_OLD_RUNTIME, reason="it cannot multiply or reduce empty tensors")
 def test_no_regions_or_no_images(sample, dynamic):
     if sample.attrs.get("mode") == "linear" and onnxruntime.__version__.startswith("1.31."):
         pytest.skip("it cannot multiply a matrix by an empty batch")
