@@ -23,7 +23,8 @@ def with_random_weights(path):
         if node.op_type == "ConstantOfShape":
             shape = stored[node.input[0]].tolist()
             noise = rng.random(shape, np.float32)
-            values = noise / 2 + 0.5 if len(shape) == 1 else (noise - 0.5) * float(np.sqrt(12 / np.prod(shape[1:])))
+            # Scales around 1: smaller ones leave a deep network a gradient below float32's rounding.
+            values = noise / 2 + 0.75 if len(shape) == 1 else (noise - 0.5) * float(np.sqrt(12 / np.prod(shape[1:])))
             graph.initializer.append(onnx.numpy_helper.from_array(values, node.output[0]))
             del graph.node[index]
     model.ir_version = 4
@@ -45,7 +46,7 @@ def test_onnx_light_models(path):
     np.testing.assert_allclose(ours, y, atol=1e-4 * np.abs(y).max())
     step = 0.2 * gradient / np.linalg.norm(gradient)
     (up,), (down,) = (run(model, {image: x + sign * step}) for sign in (1, -1))
-    assert ((up - down) * g).sum() == pytest.approx(2 * (gradient * step).sum(), rel=0.1)
+    assert ((up - down) * g).sum() == pytest.approx(2 * (gradient * step).sum(), rel=0.05)
 
 
 NETWORK = """g (float[N, 2, 4, 4] X) => (float[N, 3] Y) {
