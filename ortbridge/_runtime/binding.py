@@ -11,7 +11,7 @@ import numpy as np
 from .failures import run_failure
 from .installation import ort
 from .session import Session, quiet_run_options
-from .target import Device
+from .target import Device, load_device_libraries
 
 _SECONDS_BETWEEN_SIGNAL_CHECKS = 0.1
 
@@ -23,6 +23,7 @@ class Buffer:
     """
 
     def __init__(self, array: np.ndarray, device: Device) -> None:
+        load_device_libraries(device)
         array = np.require(array, requirements=["C", "A"])
         is_text = array.dtype == object
         self._dtype = array.dtype

@@ -21,7 +21,7 @@ from ..errors import ModelError, ProviderError
 from .empty import settle_empty_sums
 from .failures import load_failure, run_failure
 from .installation import conflict_note, ort
-from .target import CUDA_PROVIDER, Target
+from .target import Target, load_device_libraries
 from .workload import threads_for
 
 # Each of these computes wrong numbers for some valid graph. They matter only with a user's own options.
@@ -72,8 +72,7 @@ class Session:
     def load(self, profile_prefix: str | None = None) -> Any:
         """A new InferenceSession, which records its kernels in a file if given a prefix for its name."""
         providers = self.target.providers
-        if CUDA_PROVIDER in providers and hasattr(ort, "preload_dlls"):
-            ort.preload_dlls()
+        load_device_libraries(self.target.device)
         options = self.target.sess_options or _default_options(self.threads, self._plans_memory)
         with _user_options_lock:
             before = options.enable_profiling, options.profile_file_prefix

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 from ..errors import ProviderError
@@ -28,6 +30,13 @@ class Device(NamedTuple):
 
     def __str__(self) -> str:
         return self.kind if self.kind == "cpu" else f"{self.kind}:{self.number}"
+
+
+@cache
+def load_device_libraries(device: Device) -> None:
+    """Unless torch was imported, the runtime does not find the CUDA libraries that pip installed."""
+    if device.kind == "cuda" and hasattr(ort, "preload_dlls"):
+        ort.preload_dlls()
 
 
 def allowed_cores() -> int:
@@ -84,10 +93,32 @@ def make_target(
         _require(name)
         resolved[name] = {} if isinstance(provider, str) else dict(provider[1])
         resolved[name].update(options[position] if position < len(options) else {})
+        _refuse_graph_capture(name, resolved[name])
+    if set(resolved) != {CPU_PROVIDER} and settings.get("run_options") is not None:
+        _refuse_early_return(settings["run_options"])
     if CUDA_PROVIDER not in resolved:
         return Target(Device(), resolved, **settings)
     cuda = {"device_id": device_index, "use_tf32": 0, **(cuda_defaults or {}), **resolved[CUDA_PROVIDER]}
     return Target(Device("cuda", int(cuda["device_id"])), resolved | {CUDA_PROVIDER: cuda}, **settings)
+
+
+def _refuse_graph_capture(provider: str, options: Mapping[str, Any]) -> None:
+    for key, value in options.items():
+        if re.search("(cuda|hip)_graph|graph_?capture", key, re.IGNORECASE) and str(value).lower() in ("1", "true"):
+            raise ProviderError(
+                f"{key} cannot be used with {provider}: a captured graph replays on the first call's memory, "
+                "so later calls would give stale results"
+            )
+
+
+def _refuse_early_return(run_options: Any) -> None:
+    key = "disable_synchronize_execution_providers"
+    try:
+        is_set = run_options.get_run_config_entry(key) == "1"
+    except RuntimeError:  # there is no such entry
+        return
+    if is_set:
+        raise ProviderError(f"run_options cannot set {key}: results would be read before the device has written them")
 
 
 def _require(provider: str) -> None:

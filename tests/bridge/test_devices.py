@@ -1,3 +1,4 @@
+import numpy as np
 import onnxruntime as ort
 import pytest
 import torch
@@ -6,7 +7,8 @@ from torch.testing import assert_close
 from ortbridge import InputError, OnnxModule, ProviderError, TorchOrtFactory
 from ortbridge._bridge.settings import Settings
 from ortbridge._runtime import installation
-from ortbridge._runtime.target import CUDA_PROVIDER, Device
+from ortbridge._runtime.binding import Buffer
+from ortbridge._runtime.target import CUDA_PROVIDER, Device, load_device_libraries, make_target
 
 from .test_function import assert_matches, function_of, gradients, mlp, mlp_arguments, torch_mlp
 
@@ -52,6 +54,36 @@ def test_cuda_options_follow_torch(monkeypatch):
         torch.set_float32_matmul_precision(before)
     with pytest.raises(InputError, match="tensors are on cuda:1"):
         Settings("cpu").target(second)
+
+
+@pytest.mark.parametrize("key", ["enable_cuda_graph", "trt_cuda_graph_enable", "enableGraphCapture"])
+def test_graph_capture_is_refused(monkeypatch, key):
+    monkeypatch.setattr(ort, "get_available_providers", lambda: [CUDA_PROVIDER])
+    for on in (1, "1", True):
+        with pytest.raises(ProviderError, match=f"{key} .* stale"):
+            OnnxModule(mlp(), providers=[(CUDA_PROVIDER, {key: on})])
+    assert make_target("cuda", {key: 0}).providers[CUDA_PROVIDER][key] == 0
+
+
+def test_a_run_must_wait_for_the_device(monkeypatch):
+    monkeypatch.setattr(ort, "get_available_providers", lambda: [CUDA_PROVIDER, "CPUExecutionProvider"])
+    options = ort.RunOptions()
+    assert make_target("cuda", run_options=options).run_options is options
+    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+    assert make_target("cpu", run_options=options).run_options is options
+    with pytest.raises(ProviderError, match="before the device has written"):
+        TorchOrtFactory(mlp(), providers="cuda", run_options=options)
+
+
+def test_cuda_libraries_are_loaded_once_before_the_first_buffer(monkeypatch):
+    calls = []
+    monkeypatch.setattr(ort, "preload_dlls", lambda: calls.append("load"), raising=False)
+    monkeypatch.setattr(ort.OrtValue, "ortvalue_from_numpy", lambda array, kind, number: calls.append(kind))
+    load_device_libraries.cache_clear()
+    for kind in ("cpu", "cuda", "cuda"):
+        Buffer(np.zeros(2), Device(kind))
+    load_device_libraries.cache_clear()
+    assert calls == ["cpu", "load", "cuda", "cuda"]
 
 
 def test_a_provider_list_is_passed_through():
