@@ -81,6 +81,11 @@ def rewrite(graph: Graph, rewriter: Rewriter) -> Graph:
     return mapped(graph, mapping)
 
 
+def with_subgraphs(node: Node, change: Callable[[Graph], Graph]) -> Sequence[Value]:
+    """The outputs of a copy of `node` whose graph attributes went through `change`."""
+    return node.copy(node.inputs, {k: change(a) if isinstance(a, Graph) else a for k, a in node.attrs.items()}).outputs
+
+
 def mapped(graph: Graph, mapping: Mapping[Value, Value]) -> Graph:
     """The graph whose outputs are those that `mapping` gives for this one's."""
     return Graph(graph.inputs, [mapping.get(v, v) for v in graph.outputs], graph.opsets) if mapping else graph

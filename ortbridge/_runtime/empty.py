@@ -10,7 +10,7 @@ from .._graph.builder import op
 from .._graph.dims import is_static
 from .._graph.expansions.standard_types import einsum_labels
 from .._graph.ir import Graph, Node, Value
-from .._graph.rewriting import rewrite
+from .._graph.rewriting import rewrite, with_subgraphs
 from .._graph.tensors import count, expand_like, full, narrow, zeros_like
 from .installation import ort
 
@@ -39,8 +39,7 @@ def _settled(node: Node) -> Value | None:
 def _never_empty(node: Node) -> Sequence[Value] | Value | None:
     """A mask can select no rows whatever the input shapes. Such an axis gets one zero to sum instead."""
     if node.subgraphs:
-        attrs = {name: rewrite(a, _never_empty) if isinstance(a, Graph) else a for name, a in node.attrs.items()}
-        return node.copy(node.inputs, attrs).outputs
+        return with_subgraphs(node, lambda inner: rewrite(inner, _never_empty))
     if any(x.type.shape is None for x in node.operands):
         return None
     if node.kind == "Einsum":

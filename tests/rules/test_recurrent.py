@@ -1,11 +1,11 @@
 """What the samples of RNN, GRU and LSTM leave out. Differences are taken through the runtime's own kernels."""
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import ortbridge
 from tests.models import run
+from tests.special import IS_OLD_RUNTIME
 
 from .harness import S, check_model, gradients
 from .samples.recurrent import GATES, layer
@@ -49,7 +49,7 @@ def test_bidirectional_gru_with_padding(reset):
 
 @pytest.mark.parametrize("op_type", GATES)
 def test_an_empty_sequence_in_the_batch(op_type):
-    if op_type == "RNN" and onnxruntime.__version__.startswith("1.19."):
+    if op_type == "RNN" and IS_OLD_RUNTIME:
         pytest.skip("this runtime's RNN leaves that row of its final state unwritten")
     check(layer(op_type, "bidirectional", lengths=[0, 2], state=True))
 

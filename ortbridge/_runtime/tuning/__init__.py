@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from ..._graph.dims import static_size
 from ..._graph.expansions.registry import KEPT_WHOLE
 from ..._graph.ir import Graph, Value
-from ..._graph.rewriting import rewrite
+from ..._graph.rewriting import rewrite, with_subgraphs
 from ..target import Target
 from .activations import mask_relus_by_products
 from .algebra import simplify
@@ -88,15 +88,7 @@ def _apply(passes: Sequence[Pass], graph: Graph, target: Target) -> Graph:
     if not target.tuned:
         return graph
     if any(node.subgraphs for node in graph.nodes()):
-        graph = rewrite(
-            graph,
-            lambda node: (
-                node.copy(
-                    node.inputs,
-                    {k: _apply(passes, a, target) if isinstance(a, Graph) else a for k, a in node.attrs.items()},
-                ).outputs
-            ),
-        )
+        graph = rewrite(graph, lambda node: with_subgraphs(node, lambda inner: _apply(passes, inner, target)))
     for tuning_pass in passes:
         graph = tuning_pass(graph, target)
     return graph
