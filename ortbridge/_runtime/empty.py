@@ -14,14 +14,16 @@ from .._graph.rewriting import rewrite, with_subgraphs
 from .._graph.tensors import count, expand_like, full, narrow, zeros_like
 from .installation import ort
 
-# Over an empty axis, 1.19's products scale what the memory held by zero, which keeps a NaN. Its Einsum crashes.
-_CANNOT_SUM_NOTHING = ort.__version__.startswith("1.19.")
+# The first release seen to sum over an empty axis. Earlier ones keep a NaN that the memory held, fail or crash.
+_RIGHT_SINCE = {"Conv": (1, 32)} | dict.fromkeys(("Einsum", "Gemm", "MatMul", "com.microsoft.FusedMatMul"), (1, 31))
+_RELEASE = tuple(map(int, ort.__version__.split(".")[:2]))
+_GUARDED = {kind for kind, release in _RIGHT_SINCE.items() if release > _RELEASE}
 
 
 def settle_empty_sums(graph: Graph) -> Graph:
     if any(0 in (value.type.shape or ()) for value in graph.inputs):
         graph = rewrite(graph, _settled)
-    return rewrite(graph, _never_empty) if _CANNOT_SUM_NOTHING else graph
+    return rewrite(graph, _never_empty) if _GUARDED else graph
 
 
 def _settled(node: Node) -> Value | None:
@@ -40,12 +42,10 @@ def _never_empty(node: Node) -> Sequence[Value] | Value | None:
     """A mask can select no rows whatever the input shapes. Such an axis gets one zero to sum instead."""
     if node.subgraphs:
         return with_subgraphs(node, lambda inner: rewrite(inner, _never_empty))
-    if any(x.type.shape is None for x in node.operands):
+    if node.kind not in _GUARDED or any(x.type.shape is None for x in node.operands):
         return None
     if node.kind == "Einsum":
         return _filled_einsum(node)
-    if node.kind not in ("Conv", "Gemm", "MatMul", "com.microsoft.FusedMatMul"):
-        return None
     (a, b, *rest), axes = node.inputs, [_summed_axis(node, side) for side in "AB"]
     if not (_may_be_empty(a, axes[0]) and _may_be_empty(b, axes[1])):
         return None
