@@ -24,7 +24,7 @@ print(json.dumps(function(*arguments)))
 
 
 def run_capped(function, *arguments, megabytes, seconds):
-    """The function's result. The caps are on top of what the imports take; passing one fails the test."""
+    """The function's result. The caps are on top of what the imports take; exceeding one fails the test."""
     if sys.platform != "linux":
         pytest.skip("only Linux enforces these caps")
     call = json.dumps([function.__module__, function.__name__, megabytes, seconds, arguments])

@@ -192,7 +192,7 @@ def cost(count, layout):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["chain", "fan"])
 def test_building_is_linear(layout, record_property):
-    """The caps grow with the graph, and are several times what it needs. Quadratic work would pass them."""
+    """The caps grow with the graph, and are several times what it needs. Quadratic work would exceed them."""
     for count in (5_000, 50_000):
         nodes, seconds, megabytes = run_capped(cost, count, layout, megabytes=100 + count // 40, seconds=count // 250)
         record_property(f"{count} nodes", f"{seconds} s, {megabytes} MB")

@@ -2,6 +2,8 @@ import json
 import os
 import tempfile
 import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime as ort
@@ -239,17 +241,20 @@ def test_the_users_own_optimiser_and_options_are_respected(pandas):
 
 
 def test_threads_keep_their_own_phases(tmp_path):
-    module = OnnxModule(mlp())
-    with Profiler(python=True) as profiler:
-        threads = [threading.Thread(target=train, args=(module, 2)) for _ in range(3)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
+    module, together = OnnxModule(mlp()), threading.Barrier(3, timeout=60)
+
+    def work(_):
+        together.wait()
+        for _ in range(2):
+            # Not through `.grad`: torch crashes if one thread clears it while another adds to it.
+            torch.autograd.grad(module(torch.ones(6, 4)).sum(), list(module.parameters()))
+
+    with Profiler(python=True) as profiler, ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, range(3)))
     events = spans(profiler, tmp_path)
     kernels = [event for event in events if event["name"] == "tanh"]
     forward = [event for event in events if event["name"] == "OnnxModule.forward"]
-    assert len(kernels) == 6
+    assert sorted(Counter(kernel["tid"] for kernel in kernels).values()) == [2, 2, 2]
     assert all(any(phase["tid"] == k["tid"] and holds(phase, k) for phase in forward) for k in kernels)
 
 
