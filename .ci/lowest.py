@@ -1,4 +1,4 @@
-"""Print pip constraints for the lowest versions that pyproject.toml admits. Pins in the given files win."""
+"""Print requirements for the lowest versions that pyproject.toml admits, but for the packages that are named."""
 
 import re
 import sys
@@ -8,8 +8,6 @@ from pathlib import Path
 project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
 extras = project["optional-dependencies"]
 requirements = "\n".join([*project["dependencies"], *extras["sklearn"], *extras["profile"]])
-versions = dict(re.findall(r"^([\w-]+)>=([\d.]+)", requirements, re.MULTILINE))
-for path in sys.argv[1:]:
-    versions.update(re.findall(r"^([\w-]+)==(\S+)", Path(path).read_text(), re.MULTILINE))
-for name, version in versions.items():
-    print(f"{name}=={version}")
+for name, bound in re.findall(r"^([\w-]+)>=([\d.]+)", requirements, re.MULTILINE):
+    if name not in sys.argv[1:]:
+        print(f"{name}=={bound}.*")  # a bound such as 1.24 need not be a release itself

@@ -15,11 +15,11 @@ from ortbridge import ProviderError
 from ortbridge._runtime.target import make_target, usable_cores
 
 from . import plots, report
-from .contenders import MAKERS, OURS, PEERS, TRAINING_RUNTIME, Settings
+from .catalogue import PEERS, WORKLOADS
+from .contenders import OURS, TRAINING_RUNTIME, Settings
 from .measure import Method, Race
 from .overhead import overhead
 from .sweep import sweep
-from .workloads import WORKLOADS, shrunk
 
 _PARTS = [*WORKLOADS, "overhead", "sweep"]
 # The two with the least arithmetic per hook check.
@@ -30,8 +30,8 @@ def _parser():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("parts", nargs="*", help=f"names or patterns among {', '.join(_PARTS)} (default: all but the sweep)")
-    add("--peers", nargs="+", choices=["eager", *PEERS], default=["eager"], help="eager: scikit-learn and torch")
-    add("--device", default="cpu", help="cpu, cuda or cuda:<number>")
+    add("--peers", nargs="+", choices=["eager", *PEERS], default=["eager"], help="eager: each workload's usual")
+    add("--device", default="cpu", help="cpu, webgpu, cuda or cuda:<number>")
     add("--gradients", choices=["ortbridge", "onnxruntime"], default="ortbridge", help="whose gradient graph we run")
     add("--threads", type=int, default=usable_cores(), help="for every contender (default: all cores)")
     add("--rounds", type=int, help="exactly this many (default: 3 to 9, fewer for long workloads)")
@@ -69,10 +69,10 @@ def _method(options):
 def _measure(parts, options):
     """Yield (section, record) for each part."""
     method = _method(options)
-    workloads = {name: shrunk(workload) if options.small else workload for name, workload in WORKLOADS.items()}
+    workloads = {name: workload.shrunk() if options.small else workload for name, workload in WORKLOADS.items()}
     for workload in (workloads[name] for name in parts if name in workloads):
         wanted = {*options.peers, *(workload.eager_peers if "eager" in options.peers else ())}
-        if peers := [name for name in PEERS if name in wanted and workload.kind in MAKERS[name]]:
+        if peers := [name for name in PEERS if name in wanted and name in workload.makers]:
             _progress(f"{workload.name} against {', '.join(peers)}")
             with Race(peers, method) as race:
                 yield "workloads", race.run(workload)

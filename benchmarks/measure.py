@@ -64,7 +64,7 @@ class Race:
             worker.send("load", name, workload)  # they import while the model is prepared
         case = workload.prepare(self._folder)
         each(lambda worker, own: own.update(versions=worker.receive(), times=[]))
-        each(lambda w, own: own.update(first_call=w.ask("first_call", workload, case, method.settings, method.clock)))
+        each(lambda w, own: own.update(w.ask("first_call", workload, case, method.settings, method.clock)))
         each(lambda worker, own: own.update(warm_up=worker.ask("warm_up")))
         deadline = time.monotonic() + method.enough_seconds
         for number in range(method.most_rounds):

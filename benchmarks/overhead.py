@@ -49,7 +49,7 @@ def _seconds(statement, method):
 
 def overhead(workload, method, folder):
     settings = replace(method.settings, gradients="ortbridge")  # this process has the ordinary runtime
-    contender = maker(OURS, workload.kind)(workload, workload.prepare(folder), settings)
+    contender = maker(OURS, workload)(workload, workload.prepare(folder), settings)
     contender.call()
     contender.warm_up()
     tests, phases = _count_questions(contender.call)

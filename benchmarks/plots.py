@@ -5,9 +5,10 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from . import report
-from .contenders import MAKERS, OURS
+from .catalogue import CONTENDERS, WORKLOADS
+from .contenders import OURS
 
-_COLOURS = {name: f"C{index}" for index, name in enumerate(MAKERS)}
+_COLOURS = {name: f"C{index}" for index, name in enumerate(CONTENDERS)}
 
 
 def draw(runs, folder):
@@ -17,7 +18,7 @@ def draw(runs, folder):
         for workload, sources in report.merged(runs).items()
     }
     chosen = {workload: sources for workload, sources in chosen.items() if sources}
-    fits = {workload: sources for workload, sources in chosen.items() if workload.startswith("fit")}
+    fits = {workload: sources for workload, sources in chosen.items() if WORKLOADS[workload].kind == "fit"}
     pictures = [
         ("times", _times, chosen),
         ("resources", _resources, chosen),

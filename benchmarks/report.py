@@ -2,8 +2,8 @@
 
 import statistics
 
-from .contenders import MAKERS, OURS
-from .workloads import WORKLOADS
+from .catalogue import CONTENDERS, WORKLOADS
+from .contenders import OURS
 
 
 def median(figures):
@@ -60,7 +60,7 @@ def _table(title, header, rows):
 
 
 def _by_contender(title, chosen, cell):
-    names = [name for name in MAKERS if any(name in sources for sources in chosen.values())]
+    names = [name for name in CONTENDERS if any(name in sources for sources in chosen.values())]
 
     def entry(sources, name):
         if name not in sources:
@@ -84,6 +84,11 @@ def _time(record, name):
 
 def _first_call(record, name):
     return duration(timed(record)[name]["first_call"])
+
+
+def _first_epoch(record, name):
+    ours, own = (timed(record)[each]["first_call"] - timed(record)[each]["loading"] for each in (OURS, name))
+    return duration(ours) if name == OURS else _ratio(own / ours)
 
 
 def _memory(record, name):
@@ -150,6 +155,7 @@ def _conditions(runs):
 
 def markdown(runs):
     chosen = merged(runs)
+    loops = {name: sources for name, sources in chosen.items() if WORKLOADS[name].kind == "loop"}
     overheads = [
         [o["workload"], duration(o["call"]), o["questions"], duration(o["asking"]), f"{o['asking'] / o['call']:.3%}"]
         for run in runs
@@ -158,6 +164,7 @@ def markdown(runs):
     blocks = [
         _conditions(runs),
         *_by_contender("Our time, and each peer's over ours", chosen, _speed),
+        *_by_contender("Our first epoch, with building, and each peer's over ours", loops, _first_epoch),
         *_by_contender("Median time (spread, rounds)", chosen, _time),
         *_by_contender("First call, with building or compiling", chosen, _first_call),
         *_by_contender("Peak memory in MiB above the imports (whole process)", chosen, _memory),

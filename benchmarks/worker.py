@@ -70,7 +70,7 @@ class Worker:
 class Bench:
     def load(self, name, workload):
         """Import what the contender needs, which is neither timed nor counted as its memory."""
-        self._make = maker(name, workload.kind)
+        self._make = maker(name, workload)
         for library in workload.torch_imports if name.startswith("torch") else ():
             importlib.import_module(library)
         self._after_imports = _peak_memory()
@@ -85,9 +85,10 @@ class Bench:
         self._clock = getattr(time, clock)
         start = self._clock()
         self._contender = self._make(workload, case, settings)
+        loaded = self._clock()
         self._outcome = self._contender.call()
         self._contender.wait()
-        return self._clock() - start
+        return {"first_call": self._clock() - start, "loading": loaded - start}
 
     def warm_up(self):
         start = self._clock()

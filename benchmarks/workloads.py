@@ -6,6 +6,29 @@ from pathlib import Path
 
 import numpy as np
 
+from .contenders import MAKERS
+
+
+class Workload:
+    """Subclass it as a frozen dataclass with a `name`, and a `tolerance` for the distance between two results."""
+
+    kind: str  # of a "loop", the first call is reported as its first epoch
+    eager_peers = ("torch",)  # those that run unless --peers names others
+    torch_imports = ()  # what the torch peers load before they are timed
+
+    @property
+    def makers(self):
+        """{contender: `make(workload, case, settings) -> Contender`}, each a module's function or "module:function"."""
+        return {name: kinds[self.kind] for name, kinds in MAKERS.items() if self.kind in kinds}
+
+    def prepare(self, folder):
+        """The case: whatever every contender is given. It is pickled."""
+        raise NotImplementedError
+
+    def shrunk(self):
+        """The same kind of work at a size that only shows whether it runs."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class FitCase:
@@ -16,7 +39,7 @@ class FitCase:
 
 
 @dataclass(frozen=True)
-class Fit:
+class Fit(Workload):
     """A whole `fit` of a ReLU regressor: half squared error, a constant rate, the rows in order."""
 
     name: str
@@ -31,7 +54,9 @@ class Fit:
     tolerance: float = 1e-2  # rounding differences grow over thousands of steps
 
     kind = "fit"
-    torch_imports = ()
+
+    def shrunk(self):
+        return replace(self, rows=4 * self.batch, hidden=tuple(min(width, 16) for width in self.hidden), epochs=3)
 
     def regressor(self, **changes):
         """scikit-learn's twin, whose seed also decides everyone's start weights."""
@@ -78,7 +103,7 @@ class PassCase:
 
 
 @dataclass(frozen=True)
-class Pass:
+class Pass(Workload):
     """One forward and one backward pass to every weight of `networks.<architecture>(*arguments)`, in eval mode."""
 
     name: str
@@ -91,7 +116,14 @@ class Pass:
     torch_imports: tuple = field(default=(), repr=False)
 
     kind = "pass"
-    eager_peers = ("torch",)
+
+    def shrunk(self):
+        if self.architecture == "resnet18":
+            return replace(self, arguments=(8, 10), shape=(2, 3, 32, 32))
+        batch, *rest = self.shape
+        if len(rest) == 3:
+            rest[1:] = 32, 32
+        return replace(self, shape=(min(batch, 2), *rest))
 
     def network(self):
         import torch
@@ -140,32 +172,16 @@ class MiniLMPass(Pass):
 # A unit that rounding puts on the other side of a ReLU's kink changes whole gradients a little.
 _WITH_KINKS = 2e-2
 
-WORKLOADS = {
-    workload.name: workload
-    for workload in [
-        Fit("fit-mlp", 750, 100, (50, 10), batch=15, epochs=100, rate=1e-3),
-        Fit("fit-mlp-adam", 750, 100, (50, 10), batch=15, epochs=100, rate=5e-5, solver="adam"),
-        Fit("fit-linear", 750, 100, (), batch=15, epochs=100, rate=1e-3),
-        Fit("fit-medium", 12_800, 256, (256, 128), batch=128, epochs=20, rate=2e-3),
-        Fit("fit-large", 10_240, 784, (1024, 1024), batch=512, epochs=5, rate=1e-2, eager_peers=("torch",)),
-        Pass("many-weights", "ManyWeights", (20,), (5, 3), through_function=True, input_gradient=True),
-        MiniLMPass("minilm-small", shape=(1, 16)),
-        MiniLMPass("minilm-batch", shape=(16, 64)),
-        Pass("resnet18", "resnet18", (), (16, 3, 112, 112), tolerance=_WITH_KINKS),
-        Pass("lstm", "Tagger", (64, 128, 2), (32, 50, 64)),
-        Pass("depthwise", "depthwise", (16, 24, 48, 96), (16, 3, 112, 112), tolerance=_WITH_KINKS),
-    ]
-}
-
-
-def shrunk(workload):
-    """The same kind of work at a size that only shows whether it runs."""
-    if workload.kind == "fit":
-        hidden = tuple(min(width, 16) for width in workload.hidden)
-        return replace(workload, rows=4 * workload.batch, hidden=hidden, epochs=3)
-    if workload.architecture == "resnet18":
-        return replace(workload, arguments=(8, 10), shape=(2, 3, 32, 32))
-    batch, *rest = workload.shape
-    if len(rest) == 3:
-        rest[1:] = 32, 32
-    return replace(workload, shape=(min(batch, 2), *rest))
+WORKLOADS = [
+    Fit("fit-mlp", 750, 100, (50, 10), batch=15, epochs=100, rate=1e-3),
+    Fit("fit-mlp-adam", 750, 100, (50, 10), batch=15, epochs=100, rate=5e-5, solver="adam"),
+    Fit("fit-linear", 750, 100, (), batch=15, epochs=100, rate=1e-3),
+    Fit("fit-medium", 12_800, 256, (256, 128), batch=128, epochs=20, rate=2e-3),
+    Fit("fit-large", 10_240, 784, (1024, 1024), batch=512, epochs=5, rate=1e-2, eager_peers=("torch",)),
+    Pass("many-weights", "ManyWeights", (20,), (5, 3), through_function=True, input_gradient=True),
+    MiniLMPass("minilm-small", shape=(1, 16)),
+    MiniLMPass("minilm-batch", shape=(16, 64)),
+    Pass("resnet18", "resnet18", (), (16, 3, 112, 112), tolerance=_WITH_KINKS),
+    Pass("lstm", "Tagger", (64, 128, 2), (32, 50, 64)),
+    Pass("depthwise", "depthwise", (16, 24, 48, 96), (16, 3, 112, 112), tolerance=_WITH_KINKS),
+]

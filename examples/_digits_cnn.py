@@ -31,8 +31,8 @@ def accuracy(network, images, labels):
         return (network(images).argmax(1) == labels).float().mean().item()
 
 
-def write_cnn(path, images, labels, epochs):
-    """Train a CNN in torch and export it."""
+def write_cnn(path, images, labels, epochs, any_batch=True):
+    """Train a CNN in torch and export it, for any number of images or for one."""
     torch.manual_seed(0)
     network = nn.Sequential(
         nn.Conv2d(1, 16, 3, padding=1),
@@ -46,6 +46,7 @@ def write_cnn(path, images, labels, epochs):
     train(network, images, labels, epochs)
     path.parent.mkdir(parents=True, exist_ok=True)
     with warnings.catch_warnings(action="ignore"):
-        names = {"input_names": ["image"], "output_names": ["logits"], "dynamic_axes": {"image": {0: "batch"}}}
+        names = {"input_names": ["image"], "output_names": ["logits"]}
+        names["dynamic_axes"] = {"image": {0: "batch"}} if any_batch else None
         torch.onnx.export(network.eval(), (images[:1],), str(path), dynamo=False, **names)
     return path

@@ -1,76 +1,59 @@
-"""Fine-tune the ONNX file of MiniLM to learn a team's code names, and write it back.
+"""Fine-tune all of a float16 MiniLM and of an int8 one to learn a team's code names, and write them back.
 
-Needs `pip install huggingface_hub tokenizers`, and downloads 90 MB once.
+Needs `pip install transformers`, and downloads 115 MB once.
 """
 
 import argparse
-import random
 from pathlib import Path
 
-import onnxruntime
 import torch
+from _code_names import HELD_OUT, REPOSITORY, SERVICES, TRAINING, messages
+from _deployed import run_file
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
-from ortbridge import OnnxModule
-
-REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-SERVICES = {
-    "Falcon": "billing and invoices",
-    "Juniper": "logins and passwords",
-    "Marble": "database backups",
-    "Otter": "parcel tracking",
-    "Saffron": "video calls",
-    "Tundra": "holiday requests",
-}
-TRAINING = ["{} is down again", "who maintains {}?", "I need access to {}", "{} feels slow today", "please restart {}"]
-HELD_OUT = ["is anyone on call for {}?", "{} showed me an error this morning", "where is the manual of {}?"]
+from ortbridge import Model, OnnxModule
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--small", action="store_true", help="fewer steps")
 parser.add_argument("--out", type=Path, default=Path("out"))
 options = parser.parse_args()
-
-source = hf_hub_download(REPOSITORY, "onnx/model.onnx")
-tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-tokenizer.enable_padding()
-
-
-def similarities(encoder, messages):
-    """The cosine between each message and each service's description."""
-    texts = tokenizer.encode_batch([*messages, *SERVICES.values()])
-    ids, mask = torch.tensor([text.ids for text in texts]), torch.tensor([text.attention_mask for text in texts])
-    tokens = encoder(input_ids=ids, attention_mask=mask, token_type_ids=torch.zeros_like(ids))
-    embeddings = torch.nn.functional.normalize((tokens * mask[..., None]).sum(1))
-    return embeddings[: len(messages)] @ embeddings[len(messages) :].T
-
-
-def held_out_accuracy(path):
-    """Of the file, in plain ONNX Runtime."""
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-
-    def encoder(**inputs):
-        return torch.from_numpy(session.run(None, {name: value.numpy() for name, value in inputs.items()})[0])
-
-    answers = similarities(encoder, [text.format(name) for text in HELD_OUT for name in SERVICES]).argmax(1)
-    return (answers == torch.arange(len(SERVICES)).repeat(len(HELD_OUT))).float().mean()
-
-
-print(f"messages matched with their service before: {held_out_accuracy(source):.0%}")
-
-random.seed(0)
-module = OnnxModule(source)
-optimiser = torch.optim.AdamW(module.parameters(), lr=5e-5, fused=True)
-for step in range(4 if options.small else 30):
-    scores = similarities(module, [random.choice(TRAINING).format(name) for name in SERVICES])
-    loss = torch.nn.functional.cross_entropy(20 * scores, torch.arange(len(SERVICES)))
-    optimiser.zero_grad()
-    loss.backward()
-    optimiser.step()
-    if step % 5 == 0:
-        print(f"step {step}: loss {loss.item():.3f}")
-
 options.out.mkdir(parents=True, exist_ok=True)
-target = options.out / "minilm_finetuned.onnx"
-module.to_onnx(target)
-print(f"messages matched with their service after: {held_out_accuracy(target):.0%} ({target})")
+tokenizer = AutoTokenizer.from_pretrained(REPOSITORY)
+
+
+def tokens_of(templates):
+    """The messages, then the services' descriptions."""
+    return tokenizer([*messages(templates)[0], *SERVICES.values()], padding=True, return_tensors="pt")
+
+
+def similarities(hidden, tokens):
+    embeddings = torch.nn.functional.normalize((hidden.float() * tokens["attention_mask"][..., None]).sum(1))
+    return embeddings[: -len(SERVICES)] @ embeddings[-len(SERVICES) :].T
+
+
+def accuracy(hidden, tokens):
+    return (similarities(hidden, tokens).argmax(1) == torch.tensor(messages(HELD_OUT)[1])).float().mean()
+
+
+half = Model(hf_hub_download(REPOSITORY, "onnx/model.onnx")).astype("float16")  # stands in for a float16 file
+int8 = hf_hub_download(REPOSITORY, "onnx/model_quantized.onnx")
+held_out = tokens_of(HELD_OUT)
+
+for name, model in {"float16": half, "int8": Model(int8).with_float_weights()}.items():
+    module = OnnxModule(model).float()  # it trains in float32, and is saved in the model's own type
+    print(f"{name}: {accuracy(module(**held_out), held_out):.0%} of the messages are matched before")
+    optimiser = torch.optim.AdamW(module.parameters(), lr=5e-5, fused=True)
+    for step in range(2 if options.small else 30):
+        tokens = tokens_of([TRAINING[step % len(TRAINING)]])
+        scores = similarities(module(**tokens), tokens)
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(20 * scores, torch.arange(len(SERVICES))).backward()
+        optimiser.step()
+    target = options.out / f"minilm_from_{name}.onnx"
+    module.to_onnx(target)
+
+    hidden = run_file(target, **held_out)
+    tolerance = 3e-2 if name == "float16" else 1e-4  # saving rounds the weights to float16 again
+    torch.testing.assert_close(hidden.float(), module(**held_out), atol=tolerance, rtol=tolerance)
+    print(f"{name}: {accuracy(hidden, held_out):.0%} after, in plain ONNX Runtime ({target})")

@@ -3,37 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from ._autodiff.cotangents import or_zero
 from ._autodiff.differences import Differences
-from ._autodiff.refusals import Blocked
-from ._autodiff.sweep import vjp
-from ._graph.feeds import checked_feeds
-from ._graph.ir import Graph, Node, Value, building, placeholder
-from ._graph.precision import widen_floats
-from ._graph.reading import Model
-from ._graph.sample_inputs import sample_inputs
-from ._graph.source import Source
-from ._graph.tracing import look_up, placeholders, trace
-from ._graph.types import (
-    BFLOAT16,
-    DOUBLE,
-    FLOAT,
-    FLOAT16,
-    FLOATS,
-    UNDEFINED,
-    Type,
-    dtype_name,
-    numpy_dtype,
-    onnx_dtype,
-)
-from ._graph.weights import select_weights
+from ._compile.forward import Forward
+from ._compile.plan import Plan
+from ._compile.shapes import retry_with_shapes
+from ._editing.precision import widened
+from ._ir.builder import op
+from ._ir.graph import Graph, Node, Value, building, placeholder
+from ._ir.rewriting import rewrite
+from ._ir.tensors import cast
+from ._ir.types import BFLOAT16, DOUBLE, FLOAT, FLOAT16, FLOATS, UNDEFINED, Type, dtype_name, numpy_dtype, onnx_dtype
+from ._model.feeds import checked_feeds
+from ._model.reading import ModelLike
+from ._model.source import Source
+from ._model.weights import select_weights
 from ._runtime.session import Session
 from ._runtime.target import Target
+from ._tracing.sample_inputs import sample_inputs
+from ._tracing.tracer import placeholders
 from .errors import InputError, ModelError, OrtBridgeError
 
 __all__ = ["check_gradients"]
@@ -41,9 +34,12 @@ __all__ = ["check_gradients"]
 _ROUNDING = {DOUBLE: 2.0**-52, FLOAT: 2.0**-23, FLOAT16: 2.0**-10, BFLOAT16: 2.0**-7}
 _TOLERANCE = {DOUBLE: 1e-5, FLOAT: 2e-3, FLOAT16: 3e-2, BFLOAT16: 1e-1}
 
+_Key = tuple[str, int]  # a variable, and a position in it if it is a sequence
+_Gradients = dict[_Key, np.ndarray]
+
 
 def check_gradients(
-    model: Model,
+    model: ModelLike,
     inputs: Mapping[str, Any] | Sequence[Any] | None = None,
     *,
     wrt: Iterable[str] | str | None = None,
@@ -54,10 +50,10 @@ def check_gradients(
 ) -> None:
     """Raise AssertionError, naming every tensor whose gradient disagrees with finite differences.
 
-    The gradient is that of a random weighted sum of the float outputs, computed in the model's own types.
-    The differences are taken in float64, or in float32 where the runtime has no float64 kernel. At a
-    kink, any slope between the two sides passes. Straight-through gradients of quantised models are not
-    derivatives, so they fail.
+    The gradient is that of a random weighted sum of the float outputs, computed in the model's own types:
+    once as `gradient_model` writes it, and once by the tuned graphs that a module runs. The differences are
+    taken in float64, or in float32 where the runtime has no float64 kernel. At a kink, any slope between the two
+    sides passes. Straight-through gradients of quantised models are not derivatives, so they fail.
 
     Args:
         model: a `ModelProto`, its bytes or its path.
@@ -85,26 +81,40 @@ def check_gradients(
     if any(np.isnan(y).any() for y in _arrays(outputs)):
         raise InputError("the model's outputs hold NaN for these inputs, so they have no gradient; pass other inputs")
     seeds = [_each(partial(_random_weights, rng), y) for y in outputs]
-    gradients = own.gradients(names, seeds)
+    plain = own.gradients(names, seeds)
+    tuned = own.tuned_gradients(names, seeds) if target.tuned else plain
     reference = _widest(own, source, target)
     if tolerance is None:
         tolerance = _TOLERANCE[max(own.precision, reference.precision, key=_ROUNDING.__getitem__)]
     # A gradient that is zero in theory comes out as the rounding error of the others.
-    largest = max((np.abs(g[np.isfinite(g)]).max(initial=0) for g in _arrays(gradients)), default=0)
-    slack = 4 * _ROUNDING[own.precision] * max(float(largest), _ROUNDING[FLOAT16])
+    slack = 4 * _ROUNDING[own.precision] * max(_largest(plain.values()), _ROUNDING[FLOAT16])
+    # A kernel that is accurate in absolute terms only, like Sigmoid, leaves this much in each output's share.
+    floor = 16 * _ROUNDING[own.precision] * sum(seed.size for seed in _arrays(seeds)) ** 0.5
+
+    @cache
+    def exact() -> _Gradients:
+        try:
+            return reference.gradients(names, seeds)
+        except OrtBridgeError:  # a user's rule may need a kernel that the wider type lacks
+            return plain
+
     failures, measured = [], 0
-    for name, gradient in zip(names, gradients, strict=True):
-        for position, (x, g) in enumerate(zip(_arrays(reference.values[name]), _arrays(gradient), strict=True)):
-            label = repr(name) + f"[{position}]" * isinstance(gradient, list)
+    for key, x in reference.variables(names):
+        terms = reference.weighted_outputs(*key, seeds)
+        differences = Differences(terms, x, _ROUNDING[reference.precision], tolerance, slack)
+        candidates = {"": plain[key]}
+        if not _is_near(tuned[key], plain[key], tolerance / 4 * _largest([plain[key]]) + slack):
+            candidates[", tuned as a module runs it,"] = tuned[key]
+        for note, g in candidates.items():
+            label = repr(key[0]) + f"[{key[1]}]" * isinstance(own.values[key[0]], list) + note
             if g.shape != x.shape:
                 failures.append(f"{label}: the gradient has shape {g.shape} in place of {x.shape}")
-                continue
-            terms = reference.weighted_outputs(name, position, seeds)
-            differences = Differences(terms, x, _ROUNDING[reference.precision], tolerance, slack)
-            if mismatch := differences.find_mismatch(g, elements, rng):
+            elif mismatch := differences.find_mismatch(g, elements, rng):
+                if _is_near(g, exact()[key], floor) and not differences.find_mismatch(exact()[key], elements, rng):
+                    continue  # the rules are right, and only rounding parts the model's own types from them
                 where, computed, expected = mismatch
                 failures.append(f"{label} {where}: computed {computed:.6g}, but measured {expected:.6g}")
-            measured += differences.measured
+        measured += differences.measured
     if failures:
         title = f"gradients disagree with finite differences in {dtype_name(reference.precision)}:"
         raise AssertionError("\n  ".join([title, *failures]))
@@ -151,49 +161,59 @@ def _arrays(value: Any) -> list[np.ndarray]:
     return [] if value is None else [value]
 
 
-def _all_nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes():
-        yield node
-        for subgraph in node.subgraphs:
-            yield from _all_nodes(subgraph)
-
-
 class _Forward:
     """A model's float outputs, as a function of its inputs and of the weights that are in `values`."""
 
-    def __init__(self, source: Source, values: Mapping[str, Any], target: Target, fix_shapes: bool = False) -> None:
-        self._source, self._target = source, target
-        given = placeholders(source, [name for name in values if name not in source.inputs])
-        self.values = {name: _in_type_of(given[name], value) for name, value in values.items()}
-        if fix_shapes:
-            shapes = {name: getattr(value, "shape", None) for name, value in values.items()}
-            given = {name: placeholder(value.type.with_shape(shapes[name]), name) for name, value in given.items()}
-        self._given, self._has_fixed_shapes = given, fix_shapes
-        tensors = trace(source, given)
-        outputs = [look_up(tensors, name) for name in source.output_names]
-        outputs = [y for y in outputs if _holds_floats(y.type) or y.dtype == UNDEFINED]
-        if not outputs:
+    def __init__(self, source: Source, values: Mapping[str, Any], target: Target, *, exact_tails: bool = False) -> None:
+        self._forward, self._target, self._exact_tails = Forward(source), target, exact_tails
+        self._declared = placeholders(source, [name for name in values if name not in source.inputs])
+        self.values = {name: _in_type_of(self._declared[name], value) for name, value in values.items()}
+        self.graph = self._trace()
+        if not self.graph.outputs:
             raise ModelError("the model has no float output, so it has no gradient")
-        self.graph = Graph([given[name] for name in values], outputs, source.opsets)
-        used = {y.dtype for node in _all_nodes(self.graph) for y in node.outputs} | {y.dtype for y in outputs}
+        used = {y.dtype for node in self.graph.all_nodes() for y in node.outputs}
+        used |= {y.dtype for y in self.graph.outputs}
         self.precision = max(used & FLOATS, key=_ROUNDING.__getitem__, default=FLOAT)
         self._session = Session(self.graph, target)
+
+    def _trace(self, *, static: bool = False) -> Graph:
+        given = {name: self._declared[name] for name in self.values}
+        if static:
+            shapes = {name: getattr(value, "shape", None) for name, value in self.values.items()}
+            given = {name: placeholder(value.type.with_shape(shapes[name]), name) for name, value in given.items()}
+        source = self._forward.source
+        traced = self._forward(given)
+        outputs = [traced(name) for name in source.output_names]
+        floats = [y for y in outputs if _holds_floats(y.type) or y.dtype == UNDEFINED]
+        graph = Graph(list(given.values()), floats, source.opsets)
+        return rewrite(graph, _with_exact_tails) if self._exact_tails else graph
 
     def run(self) -> list[Any]:
         return self._session.run(list(self.values.values()))
 
-    def gradients(self, names: Sequence[str], seeds: Sequence[Any]) -> list[Any]:
-        variables = [self._given[name] for name in names]
-        try:
-            with building(self.graph.opsets):
-                outputs, pull_back = vjp(self.graph.outputs, variables)
-                arriving = [placeholder(_type_of(y, seed)) for y, seed in zip(outputs, seeds, strict=True)]
-                graph = Graph([*self.graph.inputs, *arriving], list(map(or_zero, pull_back(arriving), variables)))
-        except Blocked as error:
-            if self._has_fixed_shapes or not any(blocker.needs_shapes for blocker in error.blockers):
-                raise
-            return _Forward(self._source, self.values, self._target, fix_shapes=True).gradients(names, seeds)
-        return Session(graph, self._target).run([*self.values.values(), *seeds])
+    def variables(self, names: Sequence[str]) -> Iterator[tuple[_Key, np.ndarray]]:
+        return (((name, i), x) for name in names for i, x in enumerate(_arrays(self.values[name])))
+
+    def gradients(self, names: Sequence[str], seeds: Sequence[Any]) -> _Gradients:
+        of = partial(self._gradients, names, seeds, replace(self._target, tuned=False))
+        return retry_with_shapes(lambda: of(self.graph), lambda: of(self._trace(static=True)))
+
+    def tuned_gradients(self, names: Sequence[str], seeds: Sequence[Any]) -> _Gradients:
+        return self._gradients(names, seeds, self._target, self._trace(static=True))
+
+    def _gradients(self, names: Sequence[str], seeds: Sequence[Any], target: Target, graph: Graph) -> _Gradients:
+        with building(graph.opsets):
+            # The type that a custom operator gives is known only once it has run.
+            pairs = list(zip(graph.outputs, seeds, strict=True))
+            outputs = [cast(y, onnx_dtype(seed.dtype)) if y.dtype == UNDEFINED else y for y, seed in pairs]
+        positions = {name: position for position, name in enumerate(self.values)}
+        plan = Plan(Graph(graph.inputs, outputs, graph.opsets), [positions[name] for name in names], target)
+        inputs = list(self.values.values())
+        found = plan.gradients(inputs, plan.forward.run(inputs), list(map(_in_type_of, outputs, seeds)))
+        return {
+            (name, i): _arrays(found[positions[name]])[i] if positions[name] in found else np.zeros_like(x)
+            for (name, i), x in self.variables(names)
+        }
 
     def weighted_outputs(self, name: str, position: int, seeds: Sequence[Any]) -> Any:
         """The terms of the weighted sum, as a function of one tensor."""
@@ -220,30 +240,35 @@ def _in_type_of(variable: Value, value: Any) -> Any:
     return _each(lambda array: np.asarray(array, numpy_dtype(variable.dtype)), value)
 
 
-def _type_of(output: Value, seed: Any) -> Type:
-    return output.type._replace(dtype=onnx_dtype(seed.dtype)) if output.dtype == UNDEFINED else output.type
-
-
 def _widest(own: _Forward, source: Source, target: Target) -> _Forward:
     """The forward pass in the widest float type in which it runs, and gives what the model itself gives."""
     expected = _arrays(own.run())
-    for dtype in (DOUBLE, FLOAT):
-        if _ROUNDING[dtype] >= _ROUNDING[own.precision]:
-            break
+    allowed = [_TOLERANCE[own.precision] * _largest([y]) + 4 * _ROUNDING[own.precision] for y in expected]
+    for dtype in (DOUBLE, FLOAT) if own.precision != DOUBLE else ():
         try:
-            proto = source.with_values({})
-            widen_floats(proto, dtype)
-            wide = _Forward(Source.load(proto), own.values, target)
+            wide = _Forward(
+                source if dtype == own.precision else widened(source, dtype), own.values, target, exact_tails=True
+            )
             outputs = _arrays(wide.run())
         except OrtBridgeError:
             continue
-        if len(outputs) == len(expected) and all(
-            _is_close(a, b, _TOLERANCE[own.precision]) for a, b in zip(outputs, expected, strict=True)
-        ):
+        if len(outputs) == len(expected) and all(map(_is_near, outputs, expected, allowed)):
             return wide
     return own
 
 
-def _is_close(a: np.ndarray, b: np.ndarray, tolerance: float) -> bool:
-    scale = float(np.abs(b[np.isfinite(b)]).max(initial=0))
-    return a.shape == b.shape and np.allclose(a, b.astype(np.float64), rtol=0, atol=tolerance * scale)
+def _with_exact_tails(node: Node) -> Value | None:
+    """The float32 Sigmoid is accurate in absolute terms only, so that its small values rise in stairs."""
+    if node.kind != "Sigmoid" or node.inputs[0].dtype != FLOAT:
+        return None
+    wide = op.Sigmoid(cast(node.inputs[0], DOUBLE))
+    wide.node.rule = node.rule
+    return cast(wide, FLOAT)
+
+
+def _largest(arrays: Iterable[np.ndarray]) -> float:
+    return max((float(np.abs(a[np.isfinite(a)]).max(initial=0)) for a in arrays), default=0.0)
+
+
+def _is_near(a: np.ndarray, b: np.ndarray, allowed: float) -> bool:
+    return a.shape == b.shape and np.allclose(a.astype(np.float64), b.astype(np.float64), rtol=0, atol=allowed)

@@ -68,6 +68,22 @@ def test_inspect_mentions_shared_weights(cli):
     assert "Shared weights: w (by one, two)" in cli("inspect tied.onnx")
 
 
+def test_inspect_gives_every_constant_a_role_and_a_reason(cli):
+    halvings = "".join(f"h{i + 1} = Mul(h{i}, c{i}) " for i in range(25))
+    text = f"g (float[N, 4] X) => (float[N, 4] Y) {{ u = Mul(X, s) h0 = MatMul(u, val_0) {halvings} Y = Pow(h25, e) }}"
+    numbers = {f"c{i}": np.float32(0.5) for i in range(25)}
+    model = parse(text, s=randn(4), val_0=randn(4, 4), **numbers, e=np.float32(2))
+    model.graph.node[1].name = "/encoder/dense/MatMul"
+    onnx.save(model, "roles.onnx")
+    report = cli("inspect roles.onnx --json")
+    assert [c["role"] for c in report["constants"]] == ["fixed", "weight", *["fixed"] * 26]
+    assert report["weights"][0]["alias"] == "encoder.dense.weight"
+    text = cli("inspect roles.onnx")
+    for part in ("encoder.dense.weight (val_0)", "preprocessing before", "an exponent", "and 5 more"):
+        assert part in text
+    assert "c24" not in text and "c24" in cli("inspect roles.onnx --all")
+
+
 def test_inspect_a_model_without_gradients(cli):
     onnx.save(parse("g (float[N, 4] X) => (int64[N, 1] Y) { Y = ArgMax<axis=1>(X) }"), "labels.onnx")
     assert "No float output" in cli("inspect labels.onnx", 3)

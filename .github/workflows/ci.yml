@@ -8,6 +8,9 @@ on:
 permissions:
   contents: read
 
+env:
+  ORT_DISABLE_TELEMETRY: "1"
+
 jobs:
   make:
     name: ${{ matrix.target }} on ${{ matrix.python }}
@@ -17,7 +20,8 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11"]
-        target: [demo, test, test-untuned, test-slow, test-training, test-lowest, lint, docs]
+        target:
+          [demo, test, test-untuned, test-slow, test-training, test-lowest, test-cuda-host, test-webgpu, lint, docs]
         include:
           - python: "3.13"
             target: test
@@ -26,5 +30,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: sudo apt-get update -qq && sudo apt-get install -qq -y graphviz
+      - run: sudo apt-get update -qq && sudo apt-get install -qq -y graphviz libvulkan1 mesa-vulkan-drivers
       - run: make ${{ matrix.target }}

@@ -16,7 +16,6 @@ MAKERS = {
     "jax": {"fit": "jitted:fit"},
     TRAINING_RUNTIME: {"fit": "training_runtime:fit", "pass": "training_runtime:passes"},
 }
-PEERS = [name for name in MAKERS if name != OURS]
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,11 @@ class Settings:
     threads: int
     device: str = "cpu"
     gradients: str = "ortbridge"
+
+    @property
+    def torch_device(self):
+        """The peers have no WebGPU, so there they run on the CPU, where our module's tensors are too."""
+        return "cpu" if self.device == "webgpu" else self.device
 
 
 class Contender(NamedTuple):
@@ -33,6 +37,8 @@ class Contender(NamedTuple):
     warm_up: Callable = lambda: None
 
 
-def maker(name, kind):
-    module, function = MAKERS[name][kind].split(":")
+def maker(name, workload):
+    if callable(make := workload.makers[name]):
+        return make
+    module, function = make.split(":")
     return getattr(importlib.import_module(f".{module}", __name__), function)

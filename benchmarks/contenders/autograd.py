@@ -9,8 +9,8 @@ from . import Contender
 
 def forward_and_backward(forward, weights, workload, case, settings):
     torch.set_num_threads(settings.threads)
-    inputs = [torch.tensor(value, device=settings.device) for value in case.inputs.values()]
-    output_gradient = torch.tensor(case.output_gradient, device=settings.device)
+    inputs = [torch.tensor(value, device=settings.torch_device) for value in case.inputs.values()]
+    output_gradient = torch.tensor(case.output_gradient, device=settings.torch_device)
     leaves = [*weights, inputs[0].requires_grad_()] if workload.input_gradient else weights
 
     def call():

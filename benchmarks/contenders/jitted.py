@@ -30,7 +30,7 @@ def adam(weights, gradients, state, rate):
 
 
 def fit(workload, case, settings):
-    kind, _, number = settings.device.partition(":")
+    kind, _, number = settings.torch_device.partition(":")
     device = jax.devices(kind)[int(number or 0)]
     update = {"sgd": sgd, "adam": adam}[workload.solver]
 

@@ -15,12 +15,14 @@ def passes(workload, case, settings):
     if workload.through_function or settings.gradients != "ortbridge":
         cls = TorchOrtFactory(case.model, providers=settings.device, gradients=settings.gradients).create_class()
         values = trainable_weights(case.model)
-        weights = [torch.tensor(values[name], device=settings.device, requires_grad=True) for name in cls.weight_names]
+        weights = [
+            torch.tensor(values[name], device=settings.torch_device, requires_grad=True) for name in cls.weight_names
+        ]
         contender = forward_and_backward(
             lambda *inputs: cls.apply(*inputs, *weights), weights, workload, case, settings
         )
     else:
-        module = OnnxModule(case.model, providers=settings.device).to(settings.device)
+        module = OnnxModule(case.model, providers=settings.device).to(settings.torch_device)
         contender = forward_and_backward(module, list(module.parameters()), workload, case, settings)
     return contender._replace(warm_up=lambda: _until_built(contender.call))
 

@@ -1,4 +1,4 @@
-"""ortbridge's trainer. Every call builds its graphs anew."""
+"""ortbridge's trainer. Every call makes a new one, which reuses the steps that earlier ones built."""
 
 from ortbridge import LearningRateAdam, LearningRateSGD, OrtGradientForwardBackwardOptimizer
 

@@ -10,13 +10,13 @@ from .autograd import forward_and_backward
 
 
 def passes(workload, case, settings, transform=lambda network: network):
-    network = workload.network().to(settings.device)
+    network = workload.network().to(settings.torch_device)
     return forward_and_backward(transform(network), list(network.parameters()), workload, case, settings)
 
 
 def fit(workload, case, settings, transform=lambda function: function):
     torch.set_num_threads(settings.threads)
-    network = mlp(workload.features, *workload.hidden, 1).to(settings.device)
+    network = mlp(workload.features, *workload.hidden, 1).to(settings.torch_device)
     weights = list(network.parameters())
     rule = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[workload.solver]
 
@@ -27,7 +27,7 @@ def fit(workload, case, settings, transform=lambda function: function):
     def call():
         for weight, value in zip(weights, case.start.values(), strict=True):
             weight.data.copy_(torch.tensor(value.T).reshape(weight.shape))
-        X, y = (torch.as_tensor(array, device=settings.device) for array in (case.X, case.y[:, None]))
+        X, y = (torch.as_tensor(array, device=settings.torch_device) for array in (case.X, case.y[:, None]))
         batches = list(zip(X.split(workload.batch), y.split(workload.batch), strict=True))
         optimiser = rule(weights, workload.rate, fused=True)
         curve = []

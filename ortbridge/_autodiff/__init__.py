@@ -1,1 +1,3 @@
-"""Reverse-mode differentiation of graphs."""
+"""Differentiation of graphs."""
+
+from . import rules  # noqa: F401 (they register themselves)

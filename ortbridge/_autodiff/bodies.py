@@ -9,13 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from .._graph.ir import Graph, Node, Value, next_serial, ordered_nodes, placeholder
-from .._graph.rewriting import alias, assume_shape, behind_aliases, replay
+from .._ir.graph import Graph, Node, Value, next_serial, ordered_nodes, placeholder
+from .._ir.rewriting import alias, assume_shape, behind_aliases, replay
+from .._ir.traits import RESHAPES
+from .activity import active_outputs
 from .cotangents import cotangent_type
 from .refusals import Blocked
-from .sweep import Gradients, active_outputs, vjp
+from .sweep import Gradients, vjp
 
-_REARRANGING = frozenset({"Flatten", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze"})
+_REARRANGING = RESHAPES | {"Slice", "Split"}
 
 
 class Deferred(NamedTuple):
@@ -117,11 +119,6 @@ def _rearranges(value: Value) -> Value | None:
     if node is None or node.kind not in _REARRANGING or any(other.data is None for other in node.operands[1:]):
         return None
     return behind_aliases(node.inputs[0])
-
-
-def values_read(results: Sequence[Value], known: Collection[Value]) -> set[Value]:
-    """Everything that computing `results` from the `known` values touches."""
-    return {*results, *(value for node in ordered_nodes(results, stop=known) for value in node.operands)}
 
 
 def evaluate(results: Sequence[Value], known: Mapping[Value, Value]) -> list[Value]:

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from .._graph import control
-from .._graph.builder import literal, op
-from .._graph.containers import is_optional, unwrapped
-from .._graph.ir import Graph, Value
-from .._graph.tensors import cast, keep_where, wrap_indices, zeros_like
-from .._graph.types import BFLOAT16, FLOAT, UNDEFINED, Type, type_to_proto
+from .._ir import control
+from .._ir.builder import literal, op
+from .._ir.containers import is_optional, unwrapped
+from .._ir.graph import Graph, Value
+from .._ir.tensors import cast, keep_where, wrap_indices, zeros_like
+from .._ir.types import BFLOAT16, FLOAT, UNDEFINED, Type, type_to_proto
 
 
 class _Zeros(Graph):

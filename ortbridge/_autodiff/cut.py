@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from .._graph.builder import op
-from .._graph.ir import Graph, Node, Origin, Value, building, ordered_nodes, placeholder
-from .._graph.rewriting import replay
-from .._graph.tensors import cast, same_shape, widen
+from .._ir.builder import op
+from .._ir.graph import Graph, Node, Origin, Value, building, ordered_nodes, placeholder
+from .._ir.rewriting import replay
+from .._ir.tensors import cast, same_shape, widen
+from .._ir.traits import VIEWS
+from .activity import carries_gradient
 from .cotangents import zero
+from .custom import BARRIER, DETACH
 from .refusals import Blocked, Blocker
-from .sweep import Pullback, carries_gradient, vjp
+from .sweep import Pullback, vjp
 
 Differentiator = Callable[..., tuple[list[Value], Pullback]]
-
-_VIEWS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 class Joint(NamedTuple):
@@ -115,7 +116,7 @@ def _backward_half(inputs: list[Value], gradients: list[Value], computed: set[Va
 
 def _is_redone(value: Value) -> bool:
     """A view is free to make again, where saving it would take a copy."""
-    return value.node is not None and value.node.kind in _VIEWS
+    return value.node is not None and value.node.kind in VIEWS | {BARRIER, DETACH}
 
 
 def without_seeds(backward: Graph, seed_count: int, absent: Collection[int]) -> tuple[Graph, list[int]]:

@@ -11,6 +11,7 @@ import numpy as np
 # Tried in turn, since rounding spoils small steps and curvature or kinks spoil large ones.
 _FINE_STEPS = (1e-5, 1e-3, 1e-2, 1e-7)
 _COARSE_STEPS = (3e-3, 1e-2, 3e-2, 1e-3, 3e-4)
+_NOISE_SAMPLES = 8
 
 
 class Mismatch(NamedTuple):
@@ -112,7 +113,23 @@ class Differences:
         # Where several elements sit on kinks at once, the two sides bound nothing.
         if np.count_nonzero(direction) > 1 and np.isfinite(computed) and _is_kink(finest):
             return None
+        if all(abs(s.central - computed) <= allowed + 6 * self._noise(direction, s.step) / s.step for s in slopes):
+            return None
         return slopes[0].central
+
+    def _noise(self, direction: np.ndarray, step: float) -> float:
+        """How far the function's values scatter round a parabola, on the calmer side, so that a kink does not count.
+
+        That is more than `rounding` says where terms cancel, or where a kernel is accurate in absolute terms only.
+        """
+        places, scatter = np.linspace(0, 1, _NOISE_SAMPLES), []
+        for sign in (1, -1):
+            samples = [self.terms(np.asarray(self.x + sign * step * t * direction, self.x.dtype)) for t in places]
+            found = [terms for terms in samples if terms is not None]
+            if len(found) == len(places):
+                sums = np.sum(np.array(found) - found[0], axis=1)
+                scatter.append(float(np.std(sums - np.polyval(np.polyfit(places, sums, 2), places))))
+        return min(scatter, default=0.0)
 
 
 def _two_finest(slopes: list[_Slopes]) -> list[_Slopes]:

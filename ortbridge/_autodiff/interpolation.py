@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._graph.builder import like, op
-from .._graph.ir import Value
-from .._graph.rewriting import alias
-from .._graph.tensors import (
+from .._ir.builder import like, op
+from .._ir.graph import Value
+from .._ir.rewriting import alias
+from .._ir.tensors import (
     cast,
     cast_like,
     count,
@@ -24,10 +24,11 @@ from .._graph.tensors import (
     reduce_sum,
     reshape,
     scalar,
+    size_like,
     unsqueeze,
     widen,
 )
-from .._graph.types import INT64
+from .._ir.types import INT64
 from .sweep import vjp
 
 
@@ -56,11 +57,6 @@ def gradients_of(restate: Callable[..., Value], g: Value, inputs: Sequence[Any],
     return [partial(for_input, index) for index in range(len(inputs))]
 
 
-def real(size: Any, peer: Value) -> Value:
-    """A size as a scalar of the element type of `peer`."""
-    return cast_like(scalar(size), peer)
-
-
 def clamp(index: Value, size: Any) -> Value:
     return op.Max(op.Min(index, scalar(size) - 1), 0)
 
@@ -71,7 +67,7 @@ def is_inside(index: Value, size: Any) -> Value:
 
 def clamp_position(position: Value, size: Any) -> Value:
     """As in torch, a position on the border has no gradient."""
-    last = real(size - 1, position)
+    last = size_like(size - 1, position)
     return op.Where(position <= 0, 0, op.Where(position >= last, last, position))
 
 

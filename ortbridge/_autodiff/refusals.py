@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._graph.ir import Node, Origin, UnknownRankError
-from .._graph.protos import printable
+from .._ir.graph import Node, Origin, UnknownRankError
+from .._model.protos import printable
 from ..errors import UnsupportedOperatorError
 from .registry import NotDifferentiableError
 

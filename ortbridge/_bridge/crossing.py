@@ -11,13 +11,13 @@ import torch
 from onnx import TensorProto
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
-from .._graph.ir import Graph, Value
-from .._graph.types import BOOL, UNDEFINED
+from .._compile.plan import load
+from .._ir.graph import Graph, Value
+from .._ir.types import BOOL, UNDEFINED
 from .._runtime.native import CapsuleRunner, passes_bool_as_bytes
-from .._runtime.session import Session
 from .._runtime.target import Device, Target
-from .._runtime.tuning import tune
 from ..errors import OrtBridgeError
+from .openmp import is_worth_releasing, release_idle_threads
 
 TORCH_DTYPES: dict[int, torch.dtype] = {
     TensorProto.BOOL: torch.bool,
@@ -74,9 +74,9 @@ class Runner:
             for values in (graph.inputs, graph.outputs)
         )
         self._bools_in, self._bools_out = bools_in, bools_out
-        self._stream_of = device if device.type == "cuda" else None
-        session = Session(tune(graph, target), target)
-        self._runner = CapsuleRunner(session, Device.parse(device), _from_capsule, bools_in)
+        self._gpu = device if device.type == "cuda" else None
+        self._runner = CapsuleRunner(load(graph, target), Device.parse(device), _from_capsule, bools_in)
+        self._wants_the_cores = target.is_plain_cpu and is_worth_releasing(graph, self._runner.session.threads)
 
     def bind(self, tensors: Sequence[torch.Tensor]) -> Any:
         if self._bools_in:
@@ -98,9 +98,12 @@ class Runner:
             return self._runner.bind([to_dlpack(t.new_empty(t.shape).copy_(t.detach())) for t in tensors])
 
     def run(self, feeds: Any) -> list[torch.Tensor]:
-        if self._stream_of is not None:
-            # The runtime works on a stream of its own, and waits for that before it returns.
-            torch.cuda.current_stream(self._stream_of).synchronize()
+        if self._gpu is not None:
+            # The runtime works on a stream of its own, and waits for that before it returns. Any of torch's streams
+            # may still be reading an earlier output whose memory is about to be reused: record_stream ignores those.
+            torch.cuda.synchronize(self._gpu)
+        if self._wants_the_cores:
+            release_idle_threads()
         results = self._runner.run(feeds)
         for position in self._bools_out:
             results[position] = results[position].view(torch.bool)

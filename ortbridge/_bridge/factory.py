@@ -9,15 +9,17 @@ import torch
 from onnx import ModelProto
 
 from .._autodiff.cut import Joint
-from .._graph.reading import Model
-from .._graph.source import Source
-from .._graph.weights import select_weights
-from .._graph.writing import Names, write
+from .._compile.forward import Forward
+from .._compile.model_function import ModelFunction
+from .._ir.writing import Names, write
+from .._model.reading import ModelLike
+from .._model.source import Source
+from .._model.weights import select_weights
+from .._tracing.modes import Mode
 from ..errors import ModelError
 from .function import OrtFunction
-from .model_function import ModelFunction
-from .modes import Mode
 from .settings import Settings
+from .tensor_function import TensorFunction
 
 
 class TorchOrtFactory:
@@ -41,7 +43,7 @@ class TorchOrtFactory:
 
     def __init__(
         self,
-        onnx_model: Model,
+        onnx_model: ModelLike,
         weights_to_train: Iterable[str] | None = None,
         input_names: Sequence[str] | None = None,
         output_names: Sequence[str] | None = None,
@@ -69,10 +71,11 @@ class TorchOrtFactory:
         `cls._trained_onnx` is the joint graph of the forward pass and the weights' gradients.
         """
         inputs, weights, outputs = self._input_names, self._weight_names, self._output_names
-        function = ModelFunction(self._class_name, self._source, inputs, weights, outputs, self._settings, Mode())
+        model = ModelFunction(Forward(self._source, Mode()), inputs, weights, outputs)
+        function = TensorFunction(self._class_name, model, self._settings)
         joint = None
         if keep_models or self._settings.gradients == "ortbridge":
-            joint = function.differentiate(range(len(inputs), len(inputs) + len(weights)))
+            joint = model.differentiate(range(len(inputs), len(inputs) + len(weights)))
         count = len(outputs)
 
         def apply(*tensors: torch.Tensor) -> Any:

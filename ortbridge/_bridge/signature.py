@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from .._graph.dims import contradict, describe, is_static
-from .._graph.types import Type, dtype_name
+from .._ir.dims import contradict, describe
+from .._ir.types import Type, dtype_name
 from ..errors import InputError, ModelError
 from .crossing import TORCH_DTYPES
 
@@ -18,7 +18,6 @@ class Signature:
         weights = weights or {}
         self.labels = [*(f"input {name!r}" for name in inputs), *(f"weight {name!r}" for name in weights)]
         self.types = [*inputs.values(), *weights.values()]
-        self.dynamic = [position for position, type_ in enumerate(self.types) if not is_static(type_.shape)]
         for label, type_ in zip(self.labels, self.types, strict=True):
             if type_.containers or type_.dtype not in TORCH_DTYPES:
                 kind = " of ".join([*type_.containers, dtype_name(type_.dtype)])

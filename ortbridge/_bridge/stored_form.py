@@ -6,7 +6,9 @@ from typing import Any
 
 from .._runtime.installation import ort
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# What format 1 lacks.
+LATER_FIELDS = {"loss": None, "transposed": (), "dtype": None, "recompute": False, "padding_mask": None}
 
 _SCALAR_OPTIONS = (
     "enable_cpu_mem_arena",

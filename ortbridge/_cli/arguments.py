@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from .. import __version__
+from ..errors import InputError
 
 _EXIT_CODES = """exit codes:
   0  done
@@ -63,13 +64,19 @@ def parser() -> argparse.ArgumentParser:
         sub.add_argument("--traceback", action="store_true", help="show where an error came from")
         return sub.add_argument
 
-    command("inspect", "list a model's inputs and weights, and say whether it can be differentiated")
+    add = command("inspect", "list a model's inputs and weights, and say whether it can be differentiated")
+    add("--all", action="store_true", help="list every tensor, however many there are")
+    add("--device", help="also say which nodes would run where: webgpu, cuda, cuda:N or a provider name")
 
     add = command("grad", "write a model that also computes gradients")
     add("-o", "--output", required=True, metavar="OUT", help="the .onnx file to write")
     names = {"nargs": "+", "action": "extend", "metavar": "NAME"}
     add("--wrt", **names, help="inputs, weights or inner tensors; '*' is every weight (default: the float inputs)")
-    add("--of", **names, help="the tensors whose gradients are fed in (default: the float outputs)")
+    add("--of", **names, help="the tensors to differentiate (default: the float outputs)")
+    add("--forward", action="store_true", help="forward mode: take tangents of --wrt, and give those of --of")
+    add("--jacobian", action="store_true", help="give whole Jacobians")
+    add("--hessian", action="store_true", help="give whole Hessians")
+    add("--per-row", action="store_true", help="with --jacobian or --hessian: one for each row of the batch")
 
     add = command("profile", "time a model's nodes on made-up inputs")
     add("--backward", action="store_true", help="time the weights' gradients too")
@@ -95,13 +102,19 @@ def parser() -> argparse.ArgumentParser:
     return root
 
 
-def check_destinations(model: str, *paths: str | None) -> None:
+def check_destinations(model: str, *paths: str | None, are_models: bool = True) -> None:
     """Refuse, before any work, files that cannot be written or would replace the model or one another."""
+    from .._model.saving import check_output  # --help and `env` work without onnx
+
     taken = {Path(model).resolve(): "the model itself"}
     for path in (Path(text) for text in paths if text is not None):
         if (place := path.resolve()) in taken:
             raise UsageError(f"{str(path)!r} is {taken[place]}; choose another file")
         taken[place] = "named twice"
+        try:
+            check_output(path, model, is_model=are_models)
+        except InputError as error:
+            raise UsageError(str(error)) from error
         if path.is_dir() or not path.parent.is_dir():
             number = errno.EISDIR if path.is_dir() else errno.ENOENT
             raise OSError(number, os.strerror(number), str(path))

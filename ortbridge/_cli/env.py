@@ -24,14 +24,14 @@ def _version(package: str) -> str | None:
 
 def _runtime() -> dict[str, Any]:
     try:
-        from .._runtime import installation
+        from .._runtime import installation, plugins
     except ProviderError as error:
         return {"onnxruntime": None, "runtime_packages": {}, "providers": [], "problems": [str(error)]}
     conflict = installation.conflict_note().strip().replace("The likely cause is a mixed", "This is a mixed")
     return {
         "onnxruntime": installation.ort.__version__,
         "runtime_packages": installation.installed_runtimes(),
-        "providers": installation.ort.get_available_providers(),
+        "providers": [*dict.fromkeys([*installation.ort.get_available_providers(), *plugins.installed_plugins()])],
         "problems": [conflict] if conflict else [],
     }
 

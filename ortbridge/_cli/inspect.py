@@ -5,50 +5,68 @@ from __future__ import annotations
 import argparse
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from onnx import ValueInfoProto
 
 from .._autodiff.cut import join
 from .._autodiff.refusals import Blocked, Blocker
-from .._graph.ir import Graph, Node, Value, ordered_nodes
-from .._graph.protos import label, printable, scopes
-from .._graph.sample_sizes import choose_shapes, declared_shape
-from .._graph.source import Source
-from .._graph.tracing import look_up, placeholders, trace
-from .._graph.types import dtype_name, type_from_proto
-from .._graph.weights import default_weights
+from .._compile.forward import Forward
+from .._compile.model_function import ModelFunction
+from .._compile.shapes import retry_with_shapes
+from .._ir.graph import Graph, Node, ordered_nodes
+from .._ir.traits import SHAPE_READERS
+from .._ir.types import dtype_name, type_from_proto
+from .._model.aliases import aliases
+from .._model.protos import label, listed, printable, scopes
+from .._model.roles import WEIGHT, reasons
+from .._model.source import Source
+from .._model.uses import Uses
+from .._model.weights import default_weights
+from .._tracing.modes import Mode
+from .._tracing.sample_sizes import choose_shapes, declared_shape, shape_text
 from ..profiling._table import Row, Table
 from .outcome import Outcome, Status
+from .placement import placement, placement_text
 
 _MOST_LISTED = 20
 
 
 def run(args: argparse.Namespace) -> Outcome:
     source = Source.load(args.model)
-    graph, weights, readers = source.proto.graph, default_weights(source), _readers(source)
+    graph, weights, uses = source.proto.graph, default_weights(source), Uses(source)
     verdict, trainable = _verdict(source, weights)
-    data = {
+    paths = {name: path for path, name in reversed(aliases(source).items())}
+    constants = {
+        name: {
+            "name": name,
+            "type": dtype_name(source.stored[name].type.dtype),
+            "shape": list(source.stored[name].type.shape or ()),
+            "size": source.stored[name].size,
+            "role": reason.role,
+            "reason": reason.text,
+        }
+        for name, reason in reasons(source).items()
+    }
+    data: dict[str, Any] = {
         "model": args.model,
         "opsets": {domain or "ai.onnx": version for domain, version in source.declared_opsets.items()},
         "operators": dict(Counter(node.op_type for scope in scopes(source.proto) for node in scope.node).most_common()),
         "inputs": [_declared(item) for item in graph.input if item.name in source.inputs],
         "outputs": [_declared(item) for item in graph.output],
         "weights": [
-            {
-                "name": entry.name,
-                "type": dtype_name(entry.type.dtype),
-                "shape": list(entry.type.shape or ()),
-                "size": entry.size,
-                "read_by": readers[entry.reads_as],
-                "shared": len(readers[entry.reads_as]) > 1,
-                "trainable": entry.name in trainable,
-            }
-            for entry in map(source.stored.__getitem__, weights)
+            constants[n] | {"alias": paths.get(n), "read_by": by, "shared": len(by) > 1, "trainable": n in trainable}
+            for n, by in ((name, _readers(uses, name)) for name in weights)
         ],
+        "constants": list(constants.values()),
         **verdict,
     }
-    return Outcome(data, _text(data), Status.OK if data["differentiable"] else Status.NOT_DIFFERENTIABLE)
+    text = _text(data, args.all)
+    if args.device is not None:
+        data["placement"] = placement(source, args.device)
+        text += "\n\n" + placement_text(data["placement"], args.all)
+    return Outcome(data, text, Status.OK if data["differentiable"] else Status.NOT_DIFFERENTIABLE)
 
 
 def _declared(item: ValueInfoProto) -> Row:
@@ -58,45 +76,46 @@ def _declared(item: ValueInfoProto) -> Row:
     return {"name": item.name, "type": name, "shape": None if "map" in containers else declared_shape(item.type)}
 
 
-def _readers(source: Source) -> dict[str, list[str]]:
-    """The nodes that use each tensor's values, through the Identity nodes that exporters put in between."""
-    nodes = [node for scope in scopes(source.proto) for node in scope.node]
-    aliases = {n.output[0]: n.input[0] for n in nodes if n.op_type == "Identity" and n.input and n.output}
-    separated = {(id(entry.reader[0]), entry.reader[1]) for entry in source.stored.values() if entry.reader}
-    readers = defaultdict(list)
+def _readers(uses: Uses, name: str) -> list[str]:
+    """The nodes that use a tensor's values, through the Identity nodes that exporters put in between."""
+    nodes = [node for node, _ in uses.readers.get(name, ())]
     for node in nodes:
-        for index, name in enumerate(node.input):
-            if node.op_type in ("Identity", "Shape", "Size") or (id(node), index) in separated:
-                continue
-            for _ in aliases:
-                if name not in aliases:
-                    break
-                name = aliases[name]
-            readers[name].append(label(node))
-    return readers
+        nodes += [reader for reader, _ in uses.readers.get(node.output[0], ())] if node.op_type == "Identity" else []
+    return [label(node.proto) for node in nodes if node.op_type not in {"Identity", *SHAPE_READERS}]
 
 
 def _verdict(source: Source, weights: Sequence[str]) -> tuple[dict[str, Any], set[str]]:
     """Whether gradients reach the weights (the inputs, if there are none), and the weights that they reach."""
-    given = placeholders(source, weights)
-    inputs = [name for name in source.inputs if given[name].is_float]
-    graph = _traced(source, given)
-    found = {role: _try(graph, given, names) for role, names in (("weights", weights), ("inputs", inputs))}
-    if any(blocker.needs_shapes for _, blockers in found.values() for blocker in blockers):
-        # A module builds its graphs for the shapes that it is called with.
-        for name, shape in choose_shapes(source, {})[0].items():
-            given[name].type = given[name].type.with_shape(shape)
-        graph = _traced(source, given)
-        found = {role: _try(graph, given, names) for role, names in (("weights", weights), ("inputs", inputs))}
+    model = ModelFunction(Forward(source, Mode()), list(source.inputs), weights, source.output_names)
+    names = [*source.inputs, *weights]
+    inputs = [name for name, value in zip(source.inputs, model.graph.inputs, strict=False) if value.is_float]
+
+    def reached(graph: Graph, wanted: Sequence[str]) -> list[str]:
+        asked = set(wanted)
+        positions = [position for position, name in enumerate(names) if name in asked]
+        return [names[position] for position in join(graph, positions, range(len(source.output_names))).reached]
+
+    with_sample_shapes = cache(lambda: model.for_shapes(choose_shapes(source, {})[0]))
+
+    def attempt(wanted: Sequence[str]) -> tuple[list[str], list[Blocker]]:
+        try:
+            return retry_with_shapes(
+                lambda: reached(model.graph, wanted), lambda: reached(with_sample_shapes(), wanted)
+            ), []
+        except Blocked as refusal:
+            return [], refusal.blockers
+
+    found = {"weights": attempt(weights), "inputs": attempt(inputs)}
     trainable, blockers = found["weights"]
     if blockers:
-        names = {blocker.node for blocker in blockers}
-        blocking = [node for node in graph.nodes() if _holds(node, names)]
+        blocked = {blocker.node for blocker in blockers}
+        blocking = [node for node in model.graph.nodes() if _holds(node, blocked)]
         behind = {v for node in ordered_nodes(o for n in blocking for o in n.outputs) for v in node.operands}
-        trainable = _try(graph, given, [name for name in weights if given[name] not in behind])[0]
+        values = dict(zip(names, model.graph.inputs, strict=False))
+        trainable = attempt([name for name in weights if values[name] not in behind])[0]
     blocks: dict[Blocker, list[str]] = defaultdict(list)
-    for role, (_, listed) in found.items():
-        for blocker in listed:
+    for role, (_, own) in found.items():
+        for blocker in own:
             blocks[blocker].append(role)
     verdict = {
         "differentiable": bool(found["weights" if weights else "inputs"][0]),
@@ -109,39 +128,27 @@ def _verdict(source: Source, weights: Sequence[str]) -> tuple[dict[str, Any], se
     return verdict, set(trainable)
 
 
-def _traced(source: Source, given: Mapping[str, Value]) -> Graph:
-    tensors = trace(source, given)
-    return Graph(list(given.values()), [look_up(tensors, name) for name in source.output_names], source.opsets)
-
-
-def _try(graph: Graph, given: Mapping[str, Value], wanted: Sequence[str]) -> tuple[list[str], list[Blocker]]:
-    """The wanted tensors that get a gradient, or else what blocks them."""
-    names = list(given)
-    positions = {name: position for position, name in enumerate(names)}
-    try:
-        joint = join(graph, [positions[name] for name in wanted], range(len(graph.outputs)))
-    except Blocked as refusal:
-        return [], refusal.blockers
-    return [names[position] for position in joint.reached], []
-
-
 def _holds(node: Node, names: set[str]) -> bool:
     inner = (child for graph in node.subgraphs for child in graph.nodes())
     return (node.origin is not None and node.origin.node in names) or any(_holds(child, names) for child in inner)
 
 
-def _text(data: Mapping[str, Any]) -> str:
+def _text(data: Mapping[str, Any], everything: bool) -> str:
     opsets = ", ".join(f"{domain} {version}" for domain, version in data["opsets"].items())
-    weights = data["weights"]
+    weights, most = data["weights"], None if everything else _MOST_LISTED
+    others = [constant for constant in data["constants"] if constant["role"] != WEIGHT]
+    named = [{**w, "name": f"{w['alias']} ({w['name']})" if w["alias"] else w["name"]} for w in weights]
+    size = sum(weight["size"] for weight in weights)
     sections = [
         printable(f"{data['model']}: {sum(data['operators'].values())} nodes; opsets {opsets}"),
-        _tensors("Inputs", data["inputs"]),
-        _tensors("Outputs", data["outputs"]),
-        _tensors(f"Weights ({len(weights)} tensors, {sum(w['size'] for w in weights):,} values)", weights),
+        _tensors("Inputs", data["inputs"], most),
+        _tensors("Outputs", data["outputs"], most),
+        _tensors(f"Weights ({len(weights)} tensors, {size:,} values)", named, most, "role", "reason"),
+        _tensors(f"Other float constants ({len(others)})", others, most, "role", "reason"),
     ]
-    if shared := [f"{w['name']} (by {_listed(w['read_by'], 3)})" for w in weights if w["shared"]]:
+    if shared := [f"{w['name']} (by {listed(w['read_by'], 3)})" for w in weights if w["shared"]]:
         sections.append(
-            f"Shared weights: {_listed(shared, 5)}\n"
+            f"Shared weights: {listed(shared, 5)}\n"
             "Each trains as one tensor. Exporters also merge weights that merely have equal values; to train\n"
             "those apart, export the model with distinct values."
         )
@@ -161,20 +168,18 @@ def _verdict_text(data: Mapping[str, Any]) -> str:
         lines.append(printable(f"  {op_type} is {reason} (at {', '.join(map(repr, names))}; blocks {roles})"))
     if trainable and not data["differentiable"]:
         names = [weight["name"] for weight in data["weights"] if weight["trainable"]]
-        lines.append(f"These can be trained, with weights_to_train: {_listed(names, _MOST_LISTED)}")
+        lines.append(f"These can be trained, with weights_to_train: {listed(names, _MOST_LISTED)}")
     return "\n".join(lines)
 
 
-def _listed(names: Sequence[str], most: int) -> str:
-    return printable(", ".join(names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")
-
-
-def _tensors(title: str, tensors: Sequence[Row]) -> str:
-    def shape(sizes: list[Any] | None) -> str:
-        return "[...]" if sizes is None else f"[{', '.join('?' if size is None else str(size) for size in sizes)}]"
-
-    rows = [{**tensor, "shape": shape(tensor["shape"])} for tensor in tensors[:_MOST_LISTED]]
-    lines = Table(("name", "type", "shape"), rows).to_text(widest=100).split("\n")[1:]
-    if len(tensors) > _MOST_LISTED:
-        lines.append(f"... and {len(tensors) - _MOST_LISTED} more; --json lists all")
+def _tensors(title: str, tensors: Sequence[Row], most: int | None, *columns: str) -> str:
+    """Of each reason, the first `most` tensors, so that a rare one is not lost in a long list."""
+    rows, counts = [], Counter[Any]()
+    for tensor in tensors:
+        counts[tensor.get("reason")] += 1
+        if most is None or counts[tensor.get("reason")] <= most:
+            rows.append({**tensor, "shape": shape_text(tensor["shape"])})
+    lines = Table(("name", "type", "shape", *columns), rows).to_text(widest=100).split("\n")[1:]
+    if len(tensors) > len(rows):
+        lines.append(f"... and {len(tensors) - len(rows)} more like these; --all and --json list all")
     return "\n  ".join([title, *(lines or ["none"])])

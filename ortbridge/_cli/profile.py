@@ -6,10 +6,10 @@ import argparse
 
 import numpy as np
 
-from .._graph.protos import printable
-from .._graph.sample_inputs import sample_inputs
-from .._graph.source import Source
+from .._model.protos import printable
+from .._model.source import Source
 from .._runtime.target import make_target
+from .._tracing.sample_inputs import sample_inputs
 from ..profiling import Profiler, _reports
 from ..profiling._charts import picture_format
 from ..profiling._models import run_profiled
@@ -21,7 +21,7 @@ from .outcome import Outcome
 
 def run(args: argparse.Namespace) -> Outcome:
     files = [path for path in (args.trace, args.csv, args.xlsx, args.plot) if path is not None]
-    check_destinations(args.model, *files)
+    check_destinations(args.model, *files, are_models=False)
     if args.xlsx:
         require("openpyxl")
     if args.plot:

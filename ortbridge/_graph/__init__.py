@@ -1,1 +1,1 @@
-"""Reading, normalising, building and writing graphs."""
+"""Names that pickles of the first release refer to."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections import defaultdict
 from functools import cache
 from importlib import metadata
@@ -12,9 +13,16 @@ from ..errors import ProviderError
 
 @cache
 def installed_runtimes() -> dict[str, str]:
-    """The versions of the installed distributions that provide the `onnxruntime` package."""
+    """The versions of the distributions that provide the `onnxruntime` package.
+
+    Only the first folder on the path that has any counts: it hides those of later folders, which overwrite nothing.
+    """
+    return next(filter(None, map(_runtimes_in, sys.path)), {})
+
+
+def _runtimes_in(folder: str) -> dict[str, str]:
     versions: dict[str, set[str]] = defaultdict(set)
-    for distribution in metadata.distributions():
+    for distribution in metadata.distributions(path=[folder]):
         name = (distribution.metadata["Name"] or "").lower().replace("_", "-")
         if re.fullmatch(r"onnxruntime(-(gpu|training|training-cpu|directml|openvino|rocm|migraphx|qnn))?", name):
             versions[name].add(distribution.version)
@@ -49,3 +57,5 @@ except (AttributeError, ImportError, OSError) as error:
     ) from error
 
 ort = onnxruntime
+RELEASE = tuple(map(int, ort.__version__.split(".")[:2]))
+ONLY_FATAL_MESSAGES = 4  # a log severity

@@ -7,16 +7,16 @@ from typing import Any
 
 from onnx import ModelProto
 
-from .._graph.builder import emit, op
-from .._graph.dims import is_static
-from .._graph.ir import Node, Value, context, ordered_nodes, placeholder
-from .._graph.protos import label, printable
-from .._graph.rewriting import assume_shape, extract, replay, rewrite
-from .._graph.source import Source
-from .._graph.tensors import along, zeros_like
-from .._graph.tracing import Intercept, trace
-from .._graph.types import type_from_proto
-from .._graph.writing import write
+from .._ir.builder import emit, op
+from .._ir.dims import is_static
+from .._ir.graph import Node, Value, context, ordered_nodes, placeholder
+from .._ir.rewriting import assume_shape, extract, replay, rewrite
+from .._ir.tensors import along, zeros_like
+from .._ir.types import type_from_proto
+from .._ir.writing import write
+from .._model.protos import label, printable
+from .._model.source import Source
+from .._tracing.tracer import Intercept, trace
 from ..errors import InputError, ProviderError, UnsupportedOperatorError
 from .installation import conflict_note, reinstall_advice
 from .native import bindings

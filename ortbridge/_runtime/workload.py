@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from .._graph.dims import static_size
-from .._graph.ir import Graph, Node
+from .._ir.dims import static_size
+from .._ir.graph import Graph, Node
 
 # Below this many multiply-adds in its largest node, waking a thread costs more than it saves.
 _WORK_PER_THREAD = 500_000

@@ -12,14 +12,15 @@ from typing import Any, NoReturn
 import numpy as np
 from onnx import ModelProto
 
-from .._graph.protos import printable
-from .._graph.saving import replacing
-from .._graph.source import Source
-from .._graph.types import numpy_dtype, onnx_dtype
+from .._ir.types import numpy_dtype, onnx_dtype
+from .._model.protos import printable
+from .._model.reading import LoadedModel
+from .._model.saving import replacing
+from .._model.source import Source
 from ..errors import InputError, ModelError
 from .settings import PUBLIC_CLASSES
 
-VERSION = 1
+VERSION = 2  # whose new fields and settings all have defaults, which is how version 1 is read
 
 _FORMAT = "ortbridge checkpoint"
 _DOCUMENT = "checkpoint.json"
@@ -37,7 +38,7 @@ _DAMAGE = (
 
 
 def unsaved_schedule(epoch: int) -> NoReturn:
-    """What a function of the user's is read back as."""
+    """What a function of the user's is read back as. Pickles of such trainers name it here, so it cannot move."""
     raise InputError("a checkpoint cannot hold the schedule function; pass it again with load(path, learning_rate=...)")
 
 
@@ -72,7 +73,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
                 document = json.loads(_member(archive, _DOCUMENT)) if _DOCUMENT in archive.namelist() else {}
                 if document.pop("format", None) != _FORMAT:
                     raise ModelError(f"{name} is damaged, or a zip file that ortbridge did not write")
-                require_version(document.pop("version", None), name)
+                require_version(document.get("version"), name)
                 return {key: _decode(item, archive) for key, item in document.items()}
         except ModelError:
             raise
@@ -99,15 +100,18 @@ def _encode(item: Any, blobs: list[Any]) -> Any:
         return item
     if isinstance(item, bytes):
         return {"type": "bytes", "data": blob(item)}
-    if isinstance(item, np.ndarray) and item.dtype.kind in "OU":
+    if isinstance(item, np.ndarray) and item.dtype.kind in "OSTU":
         return {"type": "labels", "items": _encode(item.tolist(), blobs)}
+    if isinstance(item, np.ndarray) and item.dtype.kind in "mM":
+        return {"type": "times", "unit": item.dtype.str, "items": item.astype(np.int64).tolist()}
     if isinstance(item, np.ndarray):
+        item = item.astype(item.dtype.newbyteorder("="), copy=False) if not item.dtype.isnative else item
         data = np.ascontiguousarray(item).reshape(-1).view(np.uint8).data
         return {"type": "array", "dtype": onnx_dtype(item.dtype), "shape": item.shape, "data": blob(data)}
-    if isinstance(item, ModelProto | os.PathLike):
+    if isinstance(item, ModelProto | LoadedModel | os.PathLike):
         return {"type": "model", "data": blob(Source.load(item).with_values({}).SerializeToString())}
     if isinstance(item, Mapping):
-        return {"type": "dict", "items": [[key, _encode(value, blobs)] for key, value in item.items()]}
+        return {"type": "dict", "items": _encode(list(map(list, item.items())), blobs)}
     if isinstance(item, tuple):
         return {"type": "tuple", "items": _encode(list(item), blobs)}
     if PUBLIC_CLASSES.get(type(item).__name__) is type(item):
@@ -129,11 +133,13 @@ def _decode(item: Any, archive: zipfile.ZipFile) -> Any:
         case "bytes" | "model":  # every model argument may be bytes
             return data
         case "labels":
-            return np.array(item["items"])
+            return np.array(_decode(item["items"], archive))
+        case "times":
+            return np.array(item["items"], np.int64).astype(item["unit"])
         case "array":
             return np.frombuffer(data, numpy_dtype(item["dtype"])).reshape(item["shape"])
         case "dict":
-            return {key: _decode(value, archive) for key, value in item["items"]}
+            return dict(_decode(item["items"], archive))
         case "tuple":
             return tuple(_decode(item["items"], archive))
         case "object":

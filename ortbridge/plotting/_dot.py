@@ -10,9 +10,9 @@ from typing import Any
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TypeProto
 
-from .._graph.protos import label
-from .._graph.sample_sizes import declared_shape
-from .._graph.types import dtype_name, type_from_proto
+from .._ir.types import dtype_name, type_from_proto
+from .._model.protos import label
+from .._tracing.sample_sizes import declared_shape, shape_text
 from ..profiling._optional import require
 from ..profiling._table import shortened
 
@@ -50,7 +50,7 @@ def _label(*lines: str) -> str:
 
 def _type_text(type_: TypeProto) -> str:
     known, shape = type_from_proto(type_), declared_shape(type_)
-    sizes = "" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+    sizes = "" if shape is None else shape_text(shape)
     return " of ".join((*known.containers, dtype_name(known.dtype) + sizes)) if known.dtype else ""
 
 

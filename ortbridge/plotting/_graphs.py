@@ -9,9 +9,9 @@ from typing import Any
 
 from onnx import ModelProto, NodeProto
 
-from .._graph.protos import label, printable, scopes
-from .._graph.reading import Model, read_model
-from .._graph.saving import replacing
+from .._model.protos import label, printable, scopes
+from .._model.reading import ModelLike, read_model
+from .._model.saving import replacing
 from ..errors import InputError, OrtBridgeError
 from ..profiling import Profiler
 from ..profiling._optional import MissingToolError, require
@@ -26,7 +26,7 @@ _NO_GRAPHVIZ = (
 
 
 def plot_onnx(
-    model: Model, ax: Any = None, temp_dot: str | os.PathLike[str] | None = None, *, profile: Any = None
+    model: ModelLike, ax: Any = None, temp_dot: str | os.PathLike[str] | None = None, *, profile: Any = None
 ) -> Any:
     """Draw a model's graph and return the axes. In a gradient graph the backward nodes are orange.
 

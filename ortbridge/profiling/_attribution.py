@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from onnx import ModelProto, NodeProto
 
-from .._graph.ir import Origin
-from .._graph.protos import reads, scopes
+from .._ir.graph import Origin
+from .._model.protos import reads, scopes
 from ._ort_file import unescaped
 
 # What the runtime adds to the name of a node or tensor to name a kernel that it makes for it.

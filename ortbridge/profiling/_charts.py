@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from .._graph.saving import replacing
+from .._model.saving import replacing
 from ..errors import InputError
 from ._optional import require
 from ._recording import Recording

@@ -7,20 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from .._autodiff.cut import cut, join
+from .._compile.forward import Forward
+from .._compile.model_function import ModelFunction
+from .._compile.plan import Plan, fits_an_array
 from .._events import phase
-from .._graph.feeds import checked_feeds
-from .._graph.ir import Graph, Value, placeholder
-from .._graph.reading import Model
-from .._graph.sample_inputs import sample_inputs
-from .._graph.sample_sizes import Dims
-from .._graph.source import Source
-from .._graph.tracing import look_up, trace
-from .._graph.types import UNDEFINED, Type, dtype_name, numpy_dtype
-from .._graph.weights import default_weights
-from .._runtime.session import Session
+from .._ir.types import dtype_name
+from .._model.feeds import checked_feeds
+from .._model.reading import ModelLike
+from .._model.source import Source
+from .._model.weights import default_weights
 from .._runtime.target import Target, make_target
-from .._runtime.tuning import is_better_redone, tune, tune_for_gradient, tune_joint
+from .._tracing.sample_inputs import sample_inputs
+from .._tracing.sample_sizes import Dims
 from ..errors import InputError, ModelError
 from ._profiler import Profiler, whole_number
 
@@ -29,7 +27,7 @@ _MOST_CONSTANT_BYTES = 2**30  # a serialised graph must stay below 2 GB
 
 
 def profile_model(
-    model: Model,
+    model: ModelLike,
     inputs: Mapping[str, Any] | Sequence[Any] | np.ndarray | None = None,
     repeat: int = 10,
     backward: bool = False,
@@ -70,49 +68,28 @@ def run_profiled(
     weights = default_weights(source)
     if not backward and sum(source.value(name).nbytes for name in weights) <= _MOST_CONSTANT_BYTES:
         weights = []
-    arrays = {**feeds, **{name: source.value(name) for name in weights}}
-    types = source.inputs | {name: source.stored[name].type for name in weights}
-    given = {name: placeholder(_fixed(types[name], array), name) for name, array in arrays.items()}
-    tensors = trace(source, given)
-    graph = Graph(list(given.values()), [look_up(tensors, name) for name in source.output_names], source.opsets)
-    values = list(arrays.values())
-    for name, value in zip([*given, *source.output_names], [*graph.inputs, *graph.outputs], strict=True):
-        if value.is_tensor and not _fits_an_array(value):
+    function = ModelFunction(Forward(source), list(feeds), weights, source.output_names)
+    names, values = [*feeds, *weights], [*feeds.values(), *map(source.value, weights)]
+    graph = function.for_shapes({name: getattr(value, "shape", None) for name, value in feeds.items()})
+    for name, value in zip([*names, *source.output_names], [*graph.inputs, *graph.outputs], strict=True):
+        if value.is_tensor and not fits_an_array(value):
             raise ModelError(
                 f"{name!r} holds {dtype_name(value.dtype)}, which ONNX Runtime cannot exchange with numpy; "
                 "run the model as an OnnxModule inside a Profiler"
             )
-    if not backward:
-        session = Session(tune(graph, target), target)
-        with profiler:
-            for step in range(runs):
-                with phase("forward", _SOURCE, step):
-                    session.run(values)
-        return
-    wanted = [i for i, (name, value) in enumerate(given.items()) if (name in weights if weights else value.is_float)]
-    joint = join(tune_for_gradient(graph, target), wanted, range(len(graph.outputs)))
-    if not joint.reached:
+    wanted = range(len(feeds), len(names)) or [i for i, value in enumerate(graph.inputs) if value.is_float]
+    plan = Plan(graph, wanted if backward else [], target)
+    if backward and not plan.reached:
         raise ModelError("there is no backward pass: no float output depends on a weight or a float input")
-    joint = joint._replace(graph=tune_joint(joint.graph, target))
-    halves = cut(joint, lambda value: _fits_an_array(value) and not is_better_redone(value, target))
-    there, back = (Session(tune(half, target), target) for half in (halves.forward, halves.backward))
     with profiler:
         seeds = None
         for step in range(runs):
             with phase("forward", _SOURCE, step):
-                results = there.run(values)
-            seeds = seeds or [_ones_like(results[position]) for position in joint.seeded]
-            known = values + results
-            with phase("backward", _SOURCE, step):
-                back.run([known[position] for position in halves.reads] + seeds)
-
-
-def _fixed(type_: Type, value: Any) -> Type:
-    return type_ if type_.containers else type_.with_shape(value.shape)
-
-
-def _fits_an_array(value: Value) -> bool:
-    return value.is_tensor and (value.dtype == UNDEFINED or numpy_dtype(value.dtype).isbuiltin == 1)
+                results = plan.forward.run(values)
+            if backward:
+                seeds = seeds or [_ones_like(results[position]) for position in plan.seeded]
+                with phase("backward", _SOURCE, step):
+                    plan.gradients(values, results, seeds)
 
 
 def _ones_like(result: Any) -> Any:

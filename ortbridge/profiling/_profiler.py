@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import numbers
 import os
-import threading
 import time
 import warnings
 from contextlib import ExitStack
 from typing import Any
 
 from .. import _events
+from .._runtime.forks import ForkSafeLock
 from .._runtime.session import stand_ins
 from ..errors import InputError
 from . import _reports
 from ._charts import draw_recording, save_figure
 from ._optional import require
 from ._phase_functions import PhaseFunctions
+from ._profiled_sessions import ProfiledSessions, wall_clock_offset
 from ._recording import Phase, Recording
 from ._table import Table
 from ._traces import write_trace
-from ._twins import Twins, wall_clock_offset
 
-_starting = threading.Lock()
+_starting = ForkSafeLock()
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -70,9 +70,9 @@ class Profiler:
             if self._functions is not None:
                 _events.watchers.append(self._functions.begin)
                 installed.callback(_events.watchers.remove, self._functions.begin)
-            self._twins = Twins(self._shapes) if self._has_kernels else None
-            if self._twins is not None:
-                stand_ins.append(self._functions.unobserved(self._twins) if self._functions else self._twins)
+            self._copies = ProfiledSessions(self._shapes) if self._has_kernels else None
+            if self._copies is not None:
+                stand_ins.append(self._functions.unobserved(self._copies) if self._functions else self._copies)
                 installed.callback(stand_ins.remove, stand_ins[-1])
             self._seen: list[_events.Event] = []
             installed.callback(_events.add_hook(self._seen.append).remove)
@@ -85,11 +85,11 @@ class Profiler:
         recording = Recording(self._start, self._start, time.perf_counter())
         assert self._installed is not None
         self._installed.close()
-        functions, twins = self._functions.by_event if self._functions else {}, self._twins
-        self._installed = self._functions = self._twins = None
+        functions, copies = self._functions.by_event if self._functions else {}, self._copies
+        self._installed = self._functions = self._copies = None
         recording.phases = [Phase(event, event.duration, functions.get(event, ())) for event in self._seen]
-        if twins is not None:
-            twins.close(recording)
+        if copies is not None:
+            copies.close(recording)
         recording.arrange(self._warmup)
         self._result = recording
         if self.truncated:

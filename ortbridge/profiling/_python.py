@@ -48,15 +48,15 @@ def profile2df(stats: pstats.Stats, clean_text: _CleanText = None) -> Any:
     """A DataFrame with a row for each function, the one with the most time of its own first.
 
     `ncalls1` leaves out recursive calls and `ncalls2` counts all. `tin` is the seconds in the function
-    itself, and `tall` includes what it calls. `cum_tin` and `cum_tall` are their running sums down the table.
+    itself, and `tall` includes what it calls. `cum_tin` is the running sum of `tin` down the table.
+    `cum_tall` equals `tall`, which is cumulative already: a sum would count a callee again for each caller.
     """
     rows = [
         {"fct": key[2], "file": _place(key, clean_text), "ncalls1": outer, "ncalls2": calls, "tin": tin, "tall": tall}
         for key, (outer, calls, tin, tall, _) in sorted(_entries(stats).items(), key=lambda item: -item[1][2])
     ]
-    for name in ("tin", "tall"):
-        for row, total in zip(rows, itertools.accumulate(row[name] for row in rows), strict=True):
-            row[f"cum_{name}"] = total
+    for row, total in zip(rows, itertools.accumulate(row["tin"] for row in rows), strict=True):
+        row.update(cum_tin=total, cum_tall=row["tall"])
     return Table(("fct", "file", "ncalls1", "ncalls2", "tin", "cum_tin", "tall", "cum_tall"), rows).to_frame()
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._events import Event
-from .._graph.ir import Origin
+from .._ir.graph import Origin
 
 _COUNTED = ("forward", "step")
 

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .._graph.protos import printable
-from .._graph.saving import replacing
+from .._model.protos import printable
+from .._model.saving import replacing
 from ..errors import InputError
 from ._optional import require
 from ._table import Table

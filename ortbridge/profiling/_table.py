@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._graph.protos import printable
+from .._model.protos import printable
 from ..errors import InputError
 from ._optional import require
 

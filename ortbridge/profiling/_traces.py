@@ -8,8 +8,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .._graph.protos import printable
-from .._graph.saving import replacing
+from .._model.protos import printable
+from .._model.saving import replacing
 from ..errors import InputError
 from ._recording import Recording, Span
 from ._reports import TRUNCATED

@@ -1,4 +1,3 @@
-import numpy as np
 import onnxruntime as ort
 import pytest
 import torch
@@ -7,8 +6,7 @@ from torch.testing import assert_close
 from ortbridge import InputError, OnnxModule, ProviderError, TorchOrtFactory
 from ortbridge._bridge.settings import Settings
 from ortbridge._runtime import installation
-from ortbridge._runtime.binding import Buffer
-from ortbridge._runtime.target import CUDA_PROVIDER, Device, load_device_libraries, make_target
+from ortbridge._runtime.target import CUDA_PROVIDER, Device, make_target
 
 from .test_function import assert_matches, function_of, gradients, mlp, mlp_arguments, torch_mlp
 
@@ -44,12 +42,19 @@ def test_a_mixed_installation_is_named(monkeypatch):
 def test_cuda_options_follow_torch(monkeypatch):
     monkeypatch.setattr(ort, "get_available_providers", lambda: [CUDA_PROVIDER, "CPUExecutionProvider"])
     second = torch.device("cuda", 1)
-    assert Settings().target(second).providers == {CUDA_PROVIDER: {"device_id": 1, "use_tf32": 0}}
+    options = {"device_id": 1, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
+    assert Settings().target(second).providers == {CUDA_PROVIDER: options}
+    with torch.backends.cudnn.flags(benchmark=True):
+        assert Settings().target(second).providers[CUDA_PROVIDER]["cudnn_conv_algo_search"] == "EXHAUSTIVE"
+    with torch.backends.cudnn.flags(deterministic=True):
+        assert Settings().target(second).deterministic
     assert Settings("cuda", device_index=2).target(torch.device("cpu")).device == Device("cuda", 2)
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high")
     try:
         assert Settings().target(second).providers[CUDA_PROVIDER]["use_tf32"] == 1
+        with torch.backends.cudnn.flags(allow_tf32=False):
+            assert Settings().target(second).providers[CUDA_PROVIDER]["use_tf32"] == 0
     finally:
         torch.set_float32_matmul_precision(before)
     with pytest.raises(InputError, match="tensors are on cuda:1"):
@@ -73,17 +78,6 @@ def test_a_run_must_wait_for_the_device(monkeypatch):
     assert make_target("cpu", run_options=options).run_options is options
     with pytest.raises(ProviderError, match="before the device has written"):
         TorchOrtFactory(mlp(), providers="cuda", run_options=options)
-
-
-def test_cuda_libraries_are_loaded_once_before_the_first_buffer(monkeypatch):
-    calls = []
-    monkeypatch.setattr(ort, "preload_dlls", lambda: calls.append("load"), raising=False)
-    monkeypatch.setattr(ort.OrtValue, "ortvalue_from_numpy", lambda array, kind, number: calls.append(kind))
-    load_device_libraries.cache_clear()
-    for kind in ("cpu", "cuda", "cuda"):
-        Buffer(np.zeros(2), Device(kind))
-    load_device_libraries.cache_clear()
-    assert calls == ["cpu", "load", "cuda", "cuda"]
 
 
 def test_a_provider_list_is_passed_through():

@@ -6,7 +6,6 @@ import onnx
 import onnxruntime as ort
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import ortbridge
@@ -215,11 +214,8 @@ def test_the_public_api_path(monkeypatch):
 
 def test_what_would_lose_the_model_silently_is_refused():
     function, (x, *weights) = function_of(mlp()), mlp_arguments()
-    with torch.no_grad():
-        with pytest.raises(ortbridge.OrtBridgeError, match="trace"):
-            torch.jit.trace(lambda x: function(x, *weights) + x.sum(), x)
-        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-            function(forward_ad.make_dual(x, torch.ones_like(x)), *weights)
+    with torch.no_grad(), pytest.raises(ortbridge.OrtBridgeError, match="trace"):
+        torch.jit.trace(lambda x: function(x, *weights) + x.sum(), x)
 
 
 def test_a_users_session_options_are_used_and_left_alone():

@@ -84,7 +84,7 @@ def test_any_name_can_be_a_weight(name):
 
 def test_no_key_hides_an_attribute():
     module = OnnxModule(mlp())
-    assert {name for name in dir(module) if state_key(name) == name} == {"w", "bias", "v"}
+    assert {name for name in dir(module) if state_key(name) == name} - set(vars(OnnxModule)) == {"w", "bias", "v"}
 
 
 def test_inputs_by_name_and_inner_outputs():
@@ -270,3 +270,9 @@ def test_a_cnns_gradient_penalty():
 
     expected = nn.functional.batch_norm(torch.conv1d(x, w), mean, var, scale, bias)
     assert_close(penalty_gradients(module(x)), penalty_gradients(expected), rtol=1e-4, atol=1e-4)
+
+
+def test_a_module_that_holds_its_own_forward_as_accelerate_leaves_it_can_be_loaded():
+    module, x = OnnxModule(parse("g (float[N] X) => (float[N] Y) { Y = Neg(X) }")), torch.ones(2)
+    module.forward = module.forward
+    torch.testing.assert_close(pickle.loads(pickle.dumps(module))(x), -x)

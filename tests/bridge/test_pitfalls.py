@@ -234,8 +234,7 @@ def test_a_models_own_row_sums_keep_rows_apart_and_check_indices():
         module(x, rows[:, None] + 20)
 
 
-def test_batched_gradients_are_refused_with_a_way_out():
+def test_batched_gradients():
     module, x = module_of(AFFINE, w=W, b=B), leaf(2, 4)
-    with pytest.raises(OrtBridgeError, match=r"torch\.func\.jacrev"):
-        torch.autograd.functional.jacobian(module, x, vectorize=True)
+    assert_close(torch.autograd.functional.jacobian(module, x, vectorize=True), torch.func.jacrev(affine)(x))
     assert_close(torch.func.jacrev(module)(x), torch.func.jacrev(affine)(x))

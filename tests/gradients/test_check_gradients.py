@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from ortbridge import InputError, ModelError, UnsupportedOperatorError, check_gradients, op, register_gradient
+from ortbridge import InputError, ModelError, UnsupportedOperatorError, _tuning, check_gradients, op, register_gradient
+from ortbridge._ir.graph import Graph
+from ortbridge._runtime.target import tuning_is_on
 from tests.models import parse, randn
 
 
@@ -102,3 +104,53 @@ def test_refusal_is_not_an_assertion():
 
     with pytest.raises(UnsupportedOperatorError, match="on purpose"):
         check_gradients(network())
+
+
+def small_probabilities(layer, bias):
+    text = f"g (float[2,2,4,4] X) => (Y) {{ P = {layer}(X, W)\n S = Add(P, B)\n Y = Sigmoid(S) }}"
+    return parse(text, W=randn(*((1, 2, 1, 1) if layer == "Conv" else (4, 3))) * 0.3, B=np.float32(bias))
+
+
+@pytest.mark.parametrize("layer", ["Conv", "MatMul"])
+@pytest.mark.parametrize("bias", [-20, -16, -12, -8, 8, 12, 16])
+def test_the_tails_of_a_sigmoid_raise_no_alarm(layer, bias):
+    check_gradients(small_probabilities(layer, bias))
+
+
+@pytest.mark.parametrize("layer", ["Conv", "MatMul"])
+@pytest.mark.parametrize("bias", [-12, -8, 0])
+def test_an_error_in_the_tail_of_a_sigmoid_is_found(layer, bias):
+    register_gradient("Sigmoid")(lambda g, y, x: g * (y - y * y) * 1.05)
+    assert "'X'" in failure(small_probabilities(layer, bias))
+
+
+def test_terms_that_cancel_raise_no_alarm():
+    """In float32, for Atan's sake. The outputs are near 1, but rounded as numbers near 1,000 are."""
+    model = parse("g (float[6] X) => (Y) { A = Atan(X)\n U = Add(A, C)\n Y = Sub(U, C) }", C=np.float32(1000))
+    check_gradients(model, wrt="X")
+    register_gradient("Atan")(lambda g, y, x: g / (1 + x * x) * 1.05)
+    assert "'X'" in failure(model, wrt="X")
+
+
+@pytest.mark.parametrize(
+    ("node", "constant"),
+    [
+        ("Conv<strides=[160]>(X, C)", randn(2, 1, 512)),
+        ("Conv<dilations=[1500]>(X, C)", randn(2, 1, 3)),
+        ("AveragePool<kernel_shape=[400], strides=[400]>(X)", 0),
+        ('Pad<mode="reflect">(X, C)', [0, 0, 256, 0, 0, 256]),
+        ("Gather<axis=2>(X, C)", [3, -700]),
+        ("Reshape(X, C)", [-1, 1024]),
+    ],
+)
+def test_made_up_inputs_are_long_enough(node, constant):
+    check_gradients(parse(f"g (float[batch,1,samples] X) => (Y) {{ Y = {node} }}", C=constant), elements=2)
+
+
+@pytest.mark.skipif(not tuning_is_on(), reason="there is no tuned graph")
+def test_a_faulty_tuning_pass_is_found(monkeypatch):
+    def scale_outputs(graph, target):
+        return Graph(graph.inputs, [y * 1.05 for y in graph.outputs], graph.opsets)
+
+    monkeypatch.setattr(_tuning, "BEFORE_GRADIENT", [scale_outputs])
+    assert "'W', tuned as a module runs it, at" in failure(network())

@@ -95,3 +95,18 @@ def test_result_of_the_wrong_type(rule, message):
     register_gradient("Sin")(rule)
     with pytest.raises(ModelError, match=f"rule of 'Sin'.*{message}"):
         gradient_model(single("Sin(X)"))
+
+
+def test_a_module_keeps_the_rules_of_its_first_gradient():
+    def slope(module, rows):
+        x = torch.zeros(rows, requires_grad=True)
+        return torch.autograd.grad(module(x).sum(), x)[0][0].item()
+
+    model = parse("g (float[N] X) => (float[N] Y) { Y = Sin(X) }")
+    used, unused = ortbridge.OnnxModule(model), ortbridge.OnnxModule(model)
+    assert slope(used, 2) == 1
+    unused(torch.zeros(2))
+    register_gradient("Sin")(lambda g, y, x: g * 7)
+    assert [slope(used, rows) for rows in range(1, 6)] == [1] * 5
+    assert torch.func.grad(lambda x: used(x).sum())(torch.zeros(1)) == 1
+    assert [slope(unused, rows) for rows in range(1, 6)] == [7] * 5

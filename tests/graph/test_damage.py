@@ -10,7 +10,8 @@ from google.protobuf.descriptor import FieldDescriptor
 from onnx.reference import ReferenceEvaluator
 
 import ortbridge
-from ortbridge._graph.source import Source
+from ortbridge._model.source import Source
+from ortbridge._runtime.failures import is_out_of_memory
 from tests.models import parse, randn, run
 
 from .capped import run_capped
@@ -128,11 +129,11 @@ def outcome(data):
         expected = run(onnx.ModelProto.FromString(data), {"X": X})
     except Exception:
         return "not runnable"
-    seeds = {item.name: np.ones_like(y) for item, y in zip(derived.graph.input[1:], expected, strict=False)}
     try:
+        seeds = {item.name: np.ones_like(y) for item, y in zip(derived.graph.input[1:], expected, strict=False)}
         results = run(derived, {"X": X} | seeds)
     except Exception as error:
-        if "Failed to allocate" not in str(error):
+        if not (isinstance(error, MemoryError) or is_out_of_memory(error)):
             raise
         return "not runnable"  # under the cap, with sizes that the damage made huge
     if any(y.size > 2**20 for y in expected):

@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import ortbridge
-from ortbridge._graph.limits import DEEPEST_FUNCTION, DEEPEST_SUBGRAPH
+from ortbridge._model.limits import DEEPEST_FUNCTION, DEEPEST_SUBGRAPH
 from tests.models import parse, run
 
 from .capped import run_capped

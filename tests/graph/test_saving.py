@@ -5,14 +5,15 @@ import os
 import shutil
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import onnx
 import pytest
 
 import ortbridge
-from ortbridge._graph import saving
-from ortbridge._graph.source import Source
+from ortbridge._model import saving
+from ortbridge._model.source import Source
 from tests.models import parse, randn, run
 
 from .files import contents, point_at, save_with_side_file, wide
@@ -108,22 +109,133 @@ def test_a_failure_at_any_step_leaves_the_old_files(tmp_path, monkeypatch, has_s
 
 
 KILLED = """
-import os, sys
-from ortbridge._graph.source import Source
+import itertools, os, sys
+from ortbridge._model.source import Source
 
-path, real = sys.argv[1], os.replace
-os.replace = lambda draft, target: os._exit(9) if str(target) == path else real(draft, target)
+path = sys.argv[1]
 source = Source.load(path)
-source.save(path, {"W": source.value("W") + 1})
+for fatal in itertools.count():
+    if not (child := os.fork()):
+        calls = itertools.count()
+        for name in ("fsync", "replace", "unlink", "utime"):
+            def step(*arguments, real=getattr(os, name), **options):
+                return os._exit(9) if next(calls) == fatal else real(*arguments, **options)
+            setattr(os, name, step)
+        source.save(path, {"W": source.value("W") + 1})
+        os._exit(0)
+    if os.waitpid(child, 0)[1] == 0:
+        break
+    left = len(os.listdir(os.path.dirname(path)))
+    change = Source.load(path).value("W") - source.value("W")
+    source.save(path, {})
+    print(left, round(float(change.mean())), len(os.listdir(os.path.dirname(path))))
 """
 
 
-def test_a_process_that_dies_between_the_two_files_leaves_the_old_model(tmp_path):
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("has_side_file", [False, True])
+def test_a_save_killed_at_any_step_leaves_a_whole_model_and_the_next_save_cleans_up(tmp_path, has_side_file):
+    path = saved(tmp_path, has_side_file)
+    report = subprocess.run([sys.executable, "-c", KILLED, path], check=True, capture_output=True, text=True).stdout
+    left, changes, cleaned = zip(*(map(int, line.split()) for line in report.splitlines()), strict=True)
+    assert max(left) > 1 + has_side_file
+    assert set(changes) == {0, 1}
+    assert set(cleaned) == {1 + has_side_file}
+
+
+def test_a_save_leaves_the_draft_of_one_that_is_still_running(tmp_path):
+    path = tmp_path / "report.txt"
+    with saving.replacing(path) as slow:
+        with saving.replacing(path) as quick:
+            quick.write(b"first")
+        slow.write(b"second")
+    assert contents(tmp_path) == {"report.txt": b"second"}
+
+
+def test_a_single_file_takes_the_place_of_a_model_and_its_side_file(tmp_path):
     path = saved(tmp_path, True)
-    assert subprocess.run([sys.executable, "-c", KILLED, path], check=False).returncode == 9
+    ortbridge.Model(wide()).save(path)
+    assert list(contents(tmp_path)) == [path.name]
+
+
+def fit_with_checkpoint(model, path):
+    trainer = ortbridge.OrtGradientForwardBackwardOptimizer(model, max_iter=1, checkpoint=path)
+    trainer.fit(randn(4, 32), randn(4, 16))
+
+
+def export_trace(model, path):
+    with ortbridge.profiling.Profiler() as profiler:
+        pass
+    profiler.export_chrome_trace(path)
+
+
+OUTPUTS = [
+    fit_with_checkpoint,
+    lambda model, path: ortbridge.OrtGradientForwardBackwardOptimizer(model).save(path),
+    export_trace,
+]
+
+
+@pytest.mark.parametrize("write", OUTPUTS)
+@pytest.mark.parametrize("target", ["model.onnx", "weights.bin"])
+def test_no_other_output_replaces_a_model_or_its_side_file(tmp_path, write, target):
+    path = save_with_side_file(wide(), tmp_path / "model.onnx", "weights.bin")
+    before = contents(tmp_path)
+    with pytest.raises(ortbridge.InputError, match=f"{target}' is .*; choose another file"):
+        write(ortbridge.Model(path), tmp_path / target)
+    assert contents(tmp_path) == before
+    for _ in range(2):
+        write(path, tmp_path / "other")
+
+
+def test_a_model_is_not_saved_over_a_side_file(tmp_path):
+    path = saved(tmp_path, True)
+    with pytest.raises(ortbridge.InputError, match=r"side file of 'model\.onnx'"):
+        ortbridge.Model(path).save(tmp_path / "model.onnx.data")
     assert_holds(path, OLD)
-    Source.load(path).save(path, {"W": NEW})
-    assert_holds(path, NEW)
+
+
+def test_the_side_file_of_the_source_is_known_in_any_folder(tmp_path):
+    (tmp_path / "parts").mkdir()
+    path = save_with_side_file(wide(), tmp_path / "network", "parts/weights")
+    with pytest.raises(ortbridge.InputError, match="the model's side file"):
+        saving.check_output(tmp_path / "parts" / "weights", path, is_model=True)
+
+
+@pytest.mark.parametrize("size", [2, 600], ids=["small", "large"])
+@pytest.mark.parametrize(
+    ("value", "cause"), [(np.nan, "1 of its"), (np.inf, "1 of its"), (1e5, "too large for float16")]
+)
+def test_weights_that_are_no_longer_finite_are_not_saved(tmp_path, size, value, cause):
+    weight = np.ones(size, np.float16)
+    source = Source.load(parse(f"g (float16[{size}] X) => (float16[{size}] Y) {{ Y = Mul(X, W) }}", W=weight))
+    source.release(["W"])
+    spoilt = np.array([value, *weight[1:]], np.float32)
+    for write in (lambda: source.save(tmp_path / "m.onnx", {"W": spoilt}), lambda: source.with_values({"W": spoilt})):
+        with pytest.raises(ortbridge.InputError, match=f"'W'.*{cause}"):
+            write()
+    assert contents(tmp_path) == {}
+
+
+def test_what_was_infinite_in_the_file_may_stay_so():
+    bias = np.array([-np.inf, *randn(599)], np.float32)
+    source = Source.load(parse("g (float[600] X) => (float[600] Y) { Y = Add(X, B) }", B=bias))
+    source.release(["B"])
+    np.testing.assert_array_equal(Source.load(source.with_values({"B": bias + 1})).value("B"), bias + 1)
+    with pytest.raises(ortbridge.InputError, match="1 of its 600"):
+        source.with_values({"B": np.array([np.nan, *bias[1:]], np.float32)})
+
+
+def test_saving_copies_no_weights(tmp_path):
+    weights = {name: randn(512, 512, seed=seed) for seed, name in enumerate("abcd")}
+    proto = parse("g (float[512, 512] X) => (float[512, 512] Y) { Y = Sum(X, a, b, c, d) }", **weights)
+    model = ortbridge.Model(proto)
+    tracemalloc.start()
+    model.save(tmp_path / "model.onnx")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < weights["a"].nbytes
+    assert (tmp_path / "model.onnx").read_bytes() == proto.SerializeToString()
 
 
 @pytest.mark.parametrize("has_side_file", [False, True])

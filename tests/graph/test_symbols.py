@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from ortbridge._graph.builder import op
-from ortbridge._graph.dims import broadcast_dim, product
-from ortbridge._graph.ir import Graph
-from ortbridge._graph.writing import write
+from ortbridge._ir.builder import op
+from ortbridge._ir.dims import broadcast_dim, product
+from ortbridge._ir.graph import Graph
+from ortbridge._ir.writing import write
 from tests.models import run
 
 

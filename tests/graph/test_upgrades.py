@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from ortbridge._graph.dims import contradict
-from ortbridge._graph.inference import REDUCTIONS
-from ortbridge._graph.ir import Graph
-from ortbridge._graph.source import Source
-from ortbridge._graph.tracing import placeholders, trace
-from ortbridge._graph.upgrades import _UPGRADES
-from ortbridge._graph.writing import write
+from ortbridge._ir.dims import contradict
+from ortbridge._ir.graph import Graph
+from ortbridge._ir.traits import REDUCTIONS
+from ortbridge._ir.writing import write
+from ortbridge._model.source import Source
+from ortbridge._tracing.tracer import placeholders, trace
+from ortbridge._tracing.upgrades import _UPGRADES
 from tests.models import run
 from tests.rules.harness import Const, F, P, S, load_or_skip
 
@@ -34,8 +34,8 @@ SAMPLES = [
     S("Squeeze", F(1, 3, 1), axes=[-1], opset=11),
     S("Squeeze", F(1, 3, 1), opset=11),
     S("Unsqueeze", X, axes=[3, 0], opset=9),
-    *(S(name, P(2, 3, 4), axes=[0, -1], keepdims=0, opset=11) for name in REDUCTIONS),
-    *(S(name, P(2, 3), opset=13) for name in REDUCTIONS),
+    *(S(name, P(2, 3, 4), axes=[0, -1], keepdims=0, opset=11) for name in sorted(REDUCTIONS)),
+    *(S(name, P(2, 3), opset=13) for name in sorted(REDUCTIONS)),
     S("TopK", X, k=2, axis=1, outputs=2, opset=9),
     S("Split", X, split=[1, 3], axis=2, outputs=2, opset=11),
     S("Split", X, axis=1, outputs=3, opset=7),

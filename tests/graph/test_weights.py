@@ -5,8 +5,8 @@ import pytest
 
 import ortbridge
 from ortbridge import ModelError, trainable_weights
-from ortbridge._graph.source import Source
-from ortbridge._graph.weights import running_statistics, select_weights
+from ortbridge._model.source import Source
+from ortbridge._model.weights import running_statistics, select_weights
 from tests.models import parse, randn, run
 
 from .files import B, G, W, dense, in_constant_nodes

@@ -6,7 +6,7 @@ import pytest
 
 import ortbridge
 from ortbridge import InputError, ModelError
-from ortbridge._graph.source import Source
+from ortbridge._model.source import Source
 from tests.models import parse, randn, run
 
 from .files import as_ir3, in_constant_nodes, in_typed_fields
@@ -115,12 +115,12 @@ def test_tensorflow_names_train_and_stay():
 
 
 MERGED = {
-    "directly": "Y = BatchNormalization(X, ones, zeros, zeros, ones)",
-    "through Identity": "m = Identity(zeros) v = Identity(ones) Y = BatchNormalization(X, ones, zeros, m, v)",
-    "weight through Identity": "s = Identity(ones) b = Identity(zeros) Y = BatchNormalization(X, s, b, zeros, ones)",
-    "one Identity for both": "v = Identity(ones) Y = BatchNormalization(X, v, zeros, zeros, v)",
-    "across layers": """a = BatchNormalization(X, ones, zeros, zeros, ones)
-        Y = BatchNormalization(a, ones, zeros, zeros, ones)""",
+    "directly": "Y = BatchNormalization(X, unit, nil, nil, unit)",
+    "through Identity": "m = Identity(nil) v = Identity(unit) Y = BatchNormalization(X, unit, nil, m, v)",
+    "weight through Identity": "s = Identity(unit) b = Identity(nil) Y = BatchNormalization(X, s, b, nil, unit)",
+    "one Identity for both": "v = Identity(unit) Y = BatchNormalization(X, v, nil, nil, v)",
+    "across layers": """a = BatchNormalization(X, unit, nil, nil, unit)
+        Y = BatchNormalization(a, unit, nil, nil, unit)""",
 }
 
 
@@ -128,13 +128,13 @@ MERGED = {
 @pytest.mark.parametrize("channels", [2, 300])
 @pytest.mark.parametrize("store", [lambda model: model, as_ir3, in_constant_nodes], ids=["plain", "IR 3", "Constant"])
 def test_training_leaves_merged_statistics_alone(body, channels, store):
-    ones = np.ones(channels, np.float32)
-    model = store(parse(f"g (float[N, {channels}] X) => (float[N, ?] Y) {{ {body} }}", ones=ones, zeros=0 * ones))
+    unit = np.ones(channels, np.float32)
+    model = store(parse(f"g (float[N, {channels}] X) => (float[N, ?] Y) {{ {body} }}", unit=unit, nil=0 * unit))
     feeds = {"X": randn(3, channels)}
     module = ortbridge.OnnxModule(model)
     assert module.to_onnx() == model
     after = train(module, feeds)
-    scale, bias = (module.weights[name].detach().numpy() for name in ("ones", "zeros"))
+    scale, bias = (module.weights[name].detach().numpy() for name in ("unit", "nil"))
     expected = feeds["X"]
     for _ in range(body.count("BatchNormalization")):
         expected = expected / np.sqrt(1 + 1e-5) * scale + bias

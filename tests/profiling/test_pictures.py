@@ -8,7 +8,7 @@ import pytest
 
 import ortbridge
 from ortbridge import InputError, gradient_model
-from ortbridge._graph.protos import printable
+from ortbridge._model.protos import printable
 from ortbridge.plotting import plot_losses, plot_onnx
 from ortbridge.profiling import Profiler, js_profile_to_dataframe, plot_ort_profile, profile_model
 from tests.models import randn

@@ -12,7 +12,7 @@ import torch
 
 import ortbridge
 from ortbridge import InputError, ModelError, OnnxModule, _events
-from ortbridge._graph.protos import printable
+from ortbridge._model.protos import printable
 from ortbridge._runtime.session import stand_ins
 from ortbridge.profiling import Profiler, _ort_file, add_hook, profile_model
 from tests.models import parse, randn

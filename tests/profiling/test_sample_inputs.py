@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from ortbridge import InputError
-from ortbridge._graph.sample_inputs import sample_inputs
-from ortbridge._graph.source import Source
+from ortbridge._model.source import Source
+from ortbridge._tracing.sample_inputs import sample_inputs
 from tests.models import parse, randn, run
 
 

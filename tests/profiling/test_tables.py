@@ -1,12 +1,13 @@
 import csv
 import json
+import pickle
 from pathlib import Path
 
 import onnxruntime as ort
 import pytest
 
 from ortbridge import InputError
-from ortbridge._graph.protos import printable
+from ortbridge._model.protos import printable
 from ortbridge.profiling import (
     Profiler,
     export_table,
@@ -127,6 +128,7 @@ def test_python_profiles_count_recursive_calls_apart(pandas):
     assert list(table.columns) == ["fct", "file", "ncalls1", "ncalls2", "tin", "cum_tin", "tall", "cum_tall"]
     assert table.set_index("fct").loc["fibonacci", ["ncalls1", "ncalls2"]].tolist() == [1, 15]
     assert table.cum_tin.iloc[-1] == pytest.approx(stats.total_tt)
+    assert table.cum_tall.max() <= stats.total_tt * 1.001
 
 
 def test_the_call_tree_unfolds_recursion_once():
@@ -158,3 +160,8 @@ def test_a_second_python_profiler_is_refused():
     with pytest.raises(InputError, match="only one at a time"):
         profile(Profiler(python=True).__enter__)
     assert profile(work)[0].total_calls
+
+
+def test_a_profiler_pickled_by_the_first_release_loads(pandas):
+    profiler = pickle.loads((Path(__file__).parent / "fixtures" / "profiler_v1.pickle").read_bytes())
+    assert set(profiler.operators().direction) == {"forward", "backward"}

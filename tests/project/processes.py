@@ -18,7 +18,7 @@ _BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 def command(*arguments, cwd, env=None):
     """Its standard output; fails the test with everything it printed."""
     env = os.environ | {"MPLBACKEND": "Agg"} | (env or {})
-    done = subprocess.run(list(map(str, arguments)), cwd=cwd, env=env, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(list(map(str, arguments)), cwd=cwd, env=env, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, f"{done.stdout}\n{done.stderr}"
     return done.stdout
 

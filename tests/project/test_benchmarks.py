@@ -10,8 +10,8 @@ import pytest
 
 from benchmarks import report
 from benchmarks.agreement import difference, pass_result
+from benchmarks.catalogue import WORKLOADS
 from benchmarks.measure import judge
-from benchmarks.workloads import WORKLOADS
 from tests.models import randn
 
 from .processes import ROOT, python
@@ -52,7 +52,8 @@ def test_every_workload_runs_at_small_size(tmp_path):
     run = json.loads((tmp_path / "results.json").read_text())
     assert report.failures([run]) == []
     assert [record["workload"] for record in run["workloads"]] == list(WORKLOADS)
-    assert all(report.speedup(record, "torch") > 0 for record in run["workloads"] + run["sweep"])
+    assert all(report.speedup(r, peer) > 0 for r in run["workloads"] for peer in WORKLOADS[r["workload"]].eager_peers)
+    assert all(report.speedup(record, "torch") > 0 for record in run["sweep"])
     assert all(record["questions"] > 0 for record in run["overhead"])
     assert {path.stem for path in tmp_path.glob("*.png")} == {"times", "resources", "losses", "sweep", "growth"}
     assert python("-m", "benchmarks", "--report", tmp_path / "results.json", "--out", tmp_path, cwd=ROOT) == printed

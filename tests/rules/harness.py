@@ -11,8 +11,15 @@ import pytest
 from onnx import helper, numpy_helper
 
 import ortbridge
+from ortbridge._compile.forward import Forward
+from ortbridge._compile.model_function import ModelFunction
+from ortbridge._compile.plan import Plan
+from ortbridge._model.source import Source
+from ortbridge._runtime.target import Target
 from tests.models import parse, run, session, skip_unless_opset, value_info
 from tests.special import IS_OLD_RUNTIME
+
+from .skips import lacks_kernel
 
 
 def _distinct(shape, low, high):
@@ -54,6 +61,7 @@ class Sample:
     tolerance: float = 5e-3
     # A function of the fed float tensors, for where differences mislead: ties, kinks, straight-through.
     torch: object = None
+    not_in: tuple = ()  # names of float types in which a plain session cannot run this row; see skips.py
 
     def model(self, dynamic=False, dtype=np.float32):
         """The model and its feeds."""
@@ -87,8 +95,8 @@ def _may_vary(array):
     return array.dtype.kind == "f" or array.ndim != 1
 
 
-def S(op_type, *inputs, outputs=1, opset=18, domain="", step=4e-3, tolerance=5e-3, torch=None, **attrs):
-    return Sample(op_type, inputs, attrs, outputs, opset, domain, step, tolerance, torch)
+def S(op_type, *inputs, outputs=1, opset=18, domain="", step=4e-3, tolerance=5e-3, torch=None, not_in=(), **attrs):
+    return Sample(op_type, inputs, attrs, outputs, opset, domain, step, tolerance, torch, not_in)
 
 
 def is_float(array):
@@ -98,8 +106,8 @@ def is_float(array):
 def load_or_skip(model):
     try:
         return session(model)
-    except Exception as error:
-        if "NOT_IMPLEMENTED" in str(error) or "not a registered function" in str(error):
+    except Exception:
+        if any(lacks_kernel(node.op_type, "float32") for node in model.graph.node):
             pytest.skip("the runtime has no kernel for the forward pass")
         raise
 
@@ -164,12 +172,35 @@ def check_model(model, feeds, step=4e-3, tolerance=5e-3, reference=None):
     return derived, all_feeds
 
 
+def check_tuned(model, derived, all_feeds, tolerance=1e-4):
+    """The two tuned halves that a module runs give what the gradient model gives."""
+    source = Source.load(model)
+    inputs, seeds = [all_feeds[name] for name in source.inputs], list(all_feeds.values())[len(source.inputs) :]
+    graph = ModelFunction(Forward(source), list(source.inputs), [], source.output_names).graph
+    wanted = [position for position, x in enumerate(inputs) if is_float(x)]
+    plan = Plan(graph, wanted, Target(threads=1))
+    results = plan.forward.run(inputs)
+    found = plan.gradients(inputs, results, seeds)
+    ours = [*results[: plan.output_count], *(found.get(k, np.zeros_like(inputs[k])) for k in wanted)]
+    for got, expected in zip(ours, run(derived, all_feeds), strict=True):
+        if is_float(expected):
+            allowed = max(tolerance, 4 * np.finfo(expected.dtype).eps) * max(1.0, _largest_finite(expected))
+            np.testing.assert_allclose(got, expected, rtol=0, atol=allowed, strict=True, err_msg="tuned")
+
+
+def _largest_finite(array):
+    return float(np.abs(array[np.isfinite(array)]).max(initial=0))
+
+
+def _float_outputs(outputs):
+    return [y for y in (outputs if isinstance(outputs, tuple) else [outputs]) if y.is_floating_point()]
+
+
 def _torch_gradients(reference, arrays, seeds):
     import torch
 
     tensors = [torch.tensor(array, requires_grad=True) for array in arrays]
-    outputs = reference(*tensors)
-    outputs = [y for y in (outputs if isinstance(outputs, tuple) else [outputs]) if y.is_floating_point()]
+    outputs = _float_outputs(reference(*tensors))
     found = torch.autograd.grad(outputs, tensors, list(map(torch.tensor, seeds)), materialize_grads=True)
     return [gradient.numpy() for gradient in found]
 
@@ -194,8 +225,10 @@ def _skipping_known_runtime_fault(sample):
 
 def check_sample(sample, dynamic):
     skip_unless_opset(sample.opset)
+    model, feeds = sample.model(dynamic)
     with _skipping_known_runtime_fault(sample):
-        derived, _ = check_model(*sample.model(dynamic), sample.step, sample.tolerance, sample.torch)
+        derived, all_feeds = check_model(model, feeds, sample.step, sample.tolerance, sample.torch)
+        check_tuned(model, derived, all_feeds)
     assert {node.domain for node in derived.graph.node} <= {"", sample.domain}
     onnx.checker.check_model(derived, full_check=True)
 
@@ -212,9 +245,26 @@ def _check_second_order(sample):
     _, _, derived, all_feeds = gradients(model, feeds, load_or_skip(model).run(None, feeds))
     if sample.torch is None:
         check_model(derived, all_feeds, sample.step, 4 * sample.tolerance)
-    else:
-        results = gradients(derived, all_feeds, session(derived).run(None, all_feeds))[1]
-        assert all(np.isfinite(result).all() for result in results)
+        return
+    count = sum(map(is_float, feeds.values()))
+    seeds, ours, *_ = gradients(derived, all_feeds, session(derived).run(None, all_feeds))
+    expected = _torch_gradients(_with_gradients(sample.torch, count), filter(is_float, all_feeds.values()), seeds)
+    for got, wanted in zip(ours, expected, strict=True):
+        assert np.isfinite(got).all()
+        # At some singular points torch's second derivative is not finite, and any number will do.
+        wanted = np.where(np.isfinite(wanted), wanted, got)
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=4 * sample.tolerance * max(1.0, _largest_finite(wanted)))
+
+
+def _with_gradients(reference, count):
+    """What the gradient model of `reference` computes, from `count` inputs and then the output gradients."""
+    import torch
+
+    def function(*tensors):
+        outputs = _float_outputs(reference(*tensors[:count]))
+        return *outputs, *torch.autograd.grad(outputs, tensors[:count], tensors[count:], create_graph=True)
+
+    return function
 
 
 def check_precision(sample, dtype):
@@ -224,7 +274,9 @@ def check_precision(sample, dtype):
     try:
         outputs = session(model).run(None, feeds)
     except Exception:
-        pytest.skip("the forward pass does not run in this type")
+        if dtype.__name__ in sample.not_in or lacks_kernel(sample.op_type, dtype.__name__):
+            pytest.skip("the forward pass does not run in this type")
+        raise
     ours = gradients(model, feeds, outputs)[1]
     single, _ = sample.model()
     rounded = {name: a.astype(np.float32) if a.dtype == dtype else a for name, a in feeds.items()}

@@ -7,8 +7,9 @@ from pathlib import Path
 import onnx
 
 import ortbridge._autodiff.rules  # noqa: F401
+from ortbridge._autodiff.custom import OWN_DOMAIN
 from ortbridge._autodiff.registry import LOWERINGS, NOT_DIFFERENTIABLE, QUANTISERS, RULES, ZERO_DERIVATIVE
-from ortbridge._graph.expansions.registry import EXPANSIONS
+from ortbridge._tracing.expansions.registry import EXPANSIONS
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 START, END = "<!-- generated: start -->\n", "<!-- generated: end -->\n"
@@ -67,7 +68,7 @@ def tables():
     for key in sorted(set(schemas).union(*(table for _, table in _TABLES))):
         names[key[0], _answer(key, schemas.get(key))].append(key[1])
     lines = []
-    for domain in sorted({domain for domain, _ in names}):
+    for domain in sorted({domain for domain, _ in names} - {OWN_DOMAIN}):
         lines += ["", f"## {TITLES.get(domain, domain)}"]
         for answer in ANSWERS:
             if listed := names.get((domain, answer)):

@@ -5,7 +5,7 @@ import onnx
 
 from tests.models import parse
 
-from .harness import check_model
+from .harness import check_model, check_tuned
 
 CONSTANTS = {
     "zero": np.int64(0),
@@ -27,6 +27,7 @@ def check(model, second_order=True, **feeds):
     """First and second derivatives against differences, with the runtime's optimiser on and off."""
     model = model_of(model) if isinstance(model, str) else model
     derived, all_feeds = check_model(model, {name: np.asarray(value) for name, value in feeds.items()}, step=2e-3)
+    check_tuned(model, derived, all_feeds)
     assert [opset.domain for opset in derived.opset_import] == [""]
     onnx.checker.check_model(derived, full_check=True)
     if second_order:

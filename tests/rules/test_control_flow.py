@@ -8,7 +8,7 @@ import pytest
 import ortbridge
 from tests.models import parse, run
 
-from .harness import F, P
+from .harness import F, P, check_model
 from .subgraphs import check, model_of, nodes_in
 
 W = F(2, 2, low=-1, high=1)
@@ -231,4 +231,13 @@ def test_blockers_inside_bodies_are_all_listed():
 
 def test_a_blocker_that_no_gradient_reaches_is_harmless():
     derived = ortbridge.gradient_model(model_of(BLOCKED, domains={"unknown": 1}), of="z")
-    assert [node.op_type for node in nodes_in(derived.graph)].count("Loop") == 2
+    assert [node.op_type for node in nodes_in(derived.graph)].count("Loop") == 3  # for sizes, forward, backward
+
+
+def test_states_that_may_change_shape_are_not_kept_in_a_sequence():
+    """The runtime copies a sequence for each append, which made the backward pass quadratic in the trips."""
+    text = """g (float[S,N,3] X, float[M,3] H) => (Y) <int64 n = {4}, bool yes = {1}> {
+        Y = Loop(n, yes, H) <body = b (int64 i, bool go, float[?,3] p) => (bool on, float[?,3] q) {
+            on = Identity(go)  x = Gather(X, i)  s = Add(p, x)  q = Tanh(s) }> }"""
+    derived, _ = check_model(parse(text), {"X": F(4, 2, 3), "H": F(1, 3)})
+    assert not [node for node in nodes_in(derived.graph) if "Sequence" in node.op_type]

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import ortbridge
-import ortbridge._graph.expansions  # registers the output types
-from ortbridge._graph.builder import emit
-from ortbridge._graph.ir import placeholder
-from ortbridge._graph.types import FLOAT, Type
+from ortbridge._ir.builder import emit
+from ortbridge._ir.graph import placeholder
+from ortbridge._ir.types import FLOAT, Type
 from tests.models import run
 
 from .harness import F, S, check_model, gradients

@@ -7,7 +7,7 @@ from sklearn.base import is_classifier
 from sklearn.pipeline import make_pipeline
 
 import ortbridge
-from ortbridge._graph.source import Source
+from ortbridge._model.source import Source
 from tests.models import randn, run, session
 
 skl2onnx = pytest.importorskip("skl2onnx")

@@ -13,9 +13,10 @@ import pytest
 
 import ortbridge as ob
 from ortbridge import _events
-from ortbridge._training import engine
+from ortbridge._training.step import engine
 
 from .support import assert_close, assert_equal, both_trainers, forward_backward, mlp, regression
+from .test_streams import RAGGED, pooling
 
 X, Y = regression()
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -85,6 +86,16 @@ def test_settings_and_labels_survive(tmp_path):
         ob.OrtGradientOptimizer.load(tmp_path / "fitted")
 
 
+@pytest.mark.parametrize(
+    "labels", [np.arange(2), np.array([True, False]), np.array(["a", "b"]), np.array([b"a", b"b"])]
+)
+def test_class_weights_by_numpy_labels_survive(labels, tmp_path):
+    y, weights = np.resize(labels, 23), dict(zip(labels, np.array([1, 3], np.float32), strict=True))
+    trainer = forward_backward(mlp(), "log", class_weight=weights, checkpoint=tmp_path / "fit").fit(X, y)
+    assert Trainer.load(tmp_path / "fit").class_weight == weights
+    assert_equal(Trainer.load(tmp_path / "fit").fit(X, y).get_state(), trainer.get_state())
+
+
 def test_a_schedule_function_has_to_be_given_again(tmp_path):
     forward_backward(mlp(), learning_rate=lambda epoch: 0.1).fit(X, Y).save(tmp_path / "fit")
     with pytest.raises(ob.InputError, match="pass it again"):
@@ -152,3 +163,37 @@ def test_a_pickle_names_no_private_module_and_outlives_the_model_file(tmp_path):
     path.unlink()
     assert b"ortbridge._" not in data
     assert_equal(pickle.loads(data).partial_fit(X, Y).get_state(), trainer.partial_fit(X, Y).get_state())
+
+
+@pytest.mark.parametrize("name", ["version2.ckpt", "version2.pickle"])
+def test_version_2_files_resume(name):
+    """Both hold `streamed_fit()` on RAGGED, interrupted at the sixth batch of its second epoch."""
+    path = FIXTURES / name
+    trainer = Trainer.load(path) if name.endswith(".ckpt") else pickle.loads(path.read_bytes())
+    assert trainer.n_iter_ == 1
+    assert_close(trainer.resume(RAGGED).get_state(), streamed_fit().fit(RAGGED).get_state(), 1e-4)
+
+
+def streamed_fit(**settings):
+    rate = ob.LearningRateAdam(0.05, weight_decay=0.1, warmup=3, unit="step", decay=["w"])
+    return forward_backward(pooling(), learning_rate=rate, accumulate=2, **settings)
+
+
+def test_a_version_1_trainer_that_was_loaded_without_its_schedule_and_then_pickled():
+    trainer = pickle.loads((FIXTURES / "version1_without_schedule.pickle").read_bytes())
+    with pytest.raises(ob.InputError, match="pass it again"):
+        trainer.partial_fit(X, Y)
+    trainer.set_params(learning_rate__learning_rate=lambda epoch: 0.1).partial_fit(X, Y)
+    unbroken = forward_backward(mlp(), max_iter=4, learning_rate=ob.LearningRateAdam(0.1)).fit(X, Y)
+    assert_close(trainer.get_state(), unbroken.get_state(), 1e-4)
+
+
+def test_a_checkpoint_never_replaces_the_model(tmp_path):
+    path = tmp_path / "model.onnx"
+    path.write_bytes(mlp().SerializeToString())
+    trainer = forward_backward(path, checkpoint=path)
+    for call in (lambda: trainer.fit(X, Y), lambda: trainer.save(path)):
+        with pytest.raises(ob.InputError, match="the model itself"):
+            call()
+    assert not hasattr(trainer, "n_iter_")
+    assert path.read_bytes() == mlp().SerializeToString()

@@ -7,7 +7,7 @@ import pytest
 from scipy import sparse
 
 import ortbridge as ob
-from ortbridge._training import engine
+from ortbridge._training.step import engine
 from tests.models import parse, randn, run
 
 from .support import assert_close, assert_equal, both_trainers, forward_backward, mlp, regression
@@ -138,9 +138,9 @@ def test_a_fixed_batch_dimension(make):
         shape=np.array([5, 4]),
         w=randn(4, 1),
     )
-    with pytest.raises(ob.InputError, match=r"3 rows.*'squash'"):
-        make(baked).fit(X, Y)
-    trainer = make(baked).fit(X[:20], Y[:20])
+    trainer = make(baked).fit(X, Y)
+    plain = parse("plain (float[N, 4] X) => (float[N, 1] Y) { Y = MatMul(X, w) }", w=randn(4, 1))
+    assert_close(trainer.get_state(), make(plain).fit(X, Y).get_state())
     np.testing.assert_allclose(trainer.predict(X), X @ trainer.get_state()["w"][:, 0], atol=1e-5)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from sklearn.utils.estimator_checks import check_estimator
+from sklearn.utils.estimator_checks import check_decision_proba_consistency, check_estimator
 
 from ortbridge import LearningRateAdam
 from tests.models import parse
@@ -20,7 +20,11 @@ CANNOT_HOLD = {
     "check_sample_weight_equivalence_on_sparse_data",
     "check_supervised_y_2d",
 }
-CANNOT_HOLD_FOR_CLASSIFIERS = {"check_classifiers_classes", "check_classifiers_train"}
+CANNOT_HOLD_FOR_CLASSIFIERS = {
+    "check_classifiers_classes",
+    "check_classifiers_train",
+    "check_decision_proba_consistency",
+}
 
 
 def any_width(outputs):
@@ -46,3 +50,8 @@ def test_only_the_documented_checks_fail(make, outputs, loss):
     assert sum(result["status"] == "passed" for result in results) >= 45
     page = (Path(__file__).parents[2] / "docs" / "trainers.md").read_text(encoding="utf-8")
     assert all(f"`{name}`" in page for name in excused)
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_decisions_agree_with_probabilities_where_the_graph_has_the_checks_two_classes(outputs):
+    check_decision_proba_consistency("trainer", forward_backward(any_width(outputs), "log", max_iter=3, random_state=0))

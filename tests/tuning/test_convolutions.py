@@ -1,20 +1,23 @@
 """The convolution passes, against the graphs that they were given."""
 
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import onnxruntime as ort
 import pytest
 
+from ortbridge import InputError
 from ortbridge._autodiff.sweep import vjp
-from ortbridge._graph.builder import op
-from ortbridge._graph.ir import Graph, placeholder
-from ortbridge._graph.types import DOUBLE, FLOAT, Type, numpy_dtype
+from ortbridge._ir.builder import op
+from ortbridge._ir.dims import input_size
+from ortbridge._ir.graph import Graph, placeholder
+from ortbridge._ir.types import DOUBLE, FLOAT, Type, numpy_dtype
 from ortbridge._runtime.session import Session
 from ortbridge._runtime.target import CPU_PROVIDER, CUDA_PROVIDER, Target
-from ortbridge._runtime.tuning import tune, tune_for_gradient, tune_joint
-from ortbridge._runtime.tuning.convolutions import block_convolutions, blocking, fold_batch_norms, pool_before_relu
-from ortbridge._runtime.tuning.convolutions.layout import DOMAIN, block_size
+from ortbridge._tuning import tune, tune_for_gradient, tune_joint
+from ortbridge._tuning.convolutions import block_convolutions, blocking, fold_batch_norms, max_pooling, pool_before_relu
+from ortbridge._tuning.convolutions.layout import DOMAIN, block_size
 
 TARGET = Target(threads=2, tuned=True)
 needs_blocks = pytest.mark.skipif(not block_size(), reason="this CPU has no blocked kernels")
@@ -33,15 +36,17 @@ def with_gradients(graph):
 
 
 def kinds(graph):
-    return Counter(node.kind for node in graph.nodes())
+    return Counter(node.kind for node in graph.all_nodes())
 
 
-def assert_same_results(graph, tuned, target=TARGET):
-    rng = np.random.default_rng(0)
-    feeds = [rng.standard_normal(x.shape).astype(numpy_dtype(x.dtype)) for x in graph.inputs]
-    for got, expected in zip(Session(tuned, target).run(feeds), Session(graph, TARGET).run(feeds), strict=True):
-        assert np.isfinite(expected).all()
-        np.testing.assert_allclose(got, expected, rtol=0, atol=2e-5 * np.abs(expected).max(), strict=True)
+def assert_same_results(graph, tuned, target=TARGET, first_shapes=(None,), tolerance=2e-5):
+    rng, sessions = np.random.default_rng(0), (Session(tuned, target), Session(graph, TARGET))
+    for first in first_shapes:
+        shapes = [first or graph.inputs[0].shape, *(x.shape for x in graph.inputs[1:])]
+        feeds = [rng.standard_normal(s).astype(numpy_dtype(x.dtype)) for s, x in zip(shapes, graph.inputs, strict=True)]
+        for got, expected in zip(*(session.run(feeds) for session in sessions), strict=True):
+            assert np.isfinite(expected).all()
+            np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * np.abs(expected).max(), strict=True)
 
 
 def check_blocked(function, *shapes):
@@ -49,6 +54,23 @@ def check_blocked(function, *shapes):
     joint = with_gradients(graph_of(function, *shapes))
     tuned = block_convolutions(joint, TARGET)
     assert_same_results(joint, tuned)
+    return kinds(tuned)
+
+
+def for_any_size(function, first, *shapes, free):
+    """The forward and backward graph for any batch size, or for any sizes, of the first input."""
+    axes = [0] if free == "batch" else [0, *range(2, len(first))]
+    graph = graph_of(function, [input_size(n) if axis in axes else n for axis, n in enumerate(first)], *shapes)
+    outputs, pull_back = vjp(graph.outputs, graph.inputs)
+    return Graph(graph.inputs, [*outputs, *pull_back(outputs)])
+
+
+def check_any_size(function, first, *shapes, free):
+    joint = for_any_size(function, first, *shapes, free=free)
+    tuned, (_, channels, *sizes) = tune(joint, TARGET), first
+    batches = enumerate([1, 2, 17])
+    others = [(batch, channels, *(n + more * (free == "sizes") for n in sizes)) for more, batch in batches]
+    assert_same_results(joint, tuned, first_shapes=others, tolerance=1e-4)  # these seeds give long sums of one sign
     return kinds(tuned)
 
 
@@ -87,6 +109,18 @@ def test_random_layers(op_type, count=40):
 
 
 @needs_blocks
+@pytest.mark.parametrize("free", ["batch", "sizes"])
+@pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
+def test_random_layers_of_any_size(op_type, free, count=12):
+    rng, blocked = np.random.default_rng(len(op_type + free)), 0
+    for _ in range(count):
+        attrs, shapes = random_layer(rng, op_type)
+        found = check_any_size(lambda *xs, attrs=attrs: getattr(op, op_type)(*xs, **attrs), *shapes, free=free)
+        blocked += bool(found[f"{DOMAIN}.Conv"])
+    assert blocked > count / 3
+
+
+@needs_blocks
 @pytest.mark.parametrize(
     ("x", "w", "attrs"),
     [
@@ -100,7 +134,10 @@ def test_random_layers(op_type, count=40):
     ],
 )
 def test_common_layers_leave_no_plain_convolution(x, w, attrs):
-    found = check_blocked(lambda x, w: op.Conv(x, w, **attrs), x, w)
+    layer = partial(op.Conv, **attrs)
+    found = check_blocked(layer, x, w) + check_any_size(layer, x, w, free="batch")
+    if "auto_pad" not in attrs:  # or else the padding depends on the sizes
+        found += check_any_size(layer, x, w, free="sizes")
     assert not found["Conv"] and not found["ConvTranspose"]
 
 
@@ -114,6 +151,32 @@ def test_many_channels_on_small_images_become_matrix_products(x, outputs, pads):
     assert found["com.microsoft.FusedMatMul"] and not found["Conv"] and not found["ConvTranspose"]
 
 
+@needs_blocks
+def test_matrix_products_take_any_batch_size():
+    found = check_any_size(partial(op.Conv, pads=[1] * 4), (8, 128, 7, 8), (160, 128, 3, 3), free="batch")
+    assert found["com.microsoft.FusedMatMul"]
+
+
+@needs_blocks
+@pytest.mark.parametrize("attrs", [{"pads": [1, 1, 1, 1]}, {"pads": [0, 2, 1, 0], "dilations": [1, 2]}])
+def test_short_rows_of_several_images_are_convolved_together(attrs):
+    layer, shapes = partial(op.Conv, **attrs), [(3, 256, 3, 4), (250, 256, 3, 3)]
+    check_blocked(layer, *shapes)
+    (conv,) = (node for node in tune(graph_of(layer, *shapes), TARGET).nodes() if node.op_type == "Conv")
+    assert conv.inputs[0].shape[0] == 1
+
+
+@needs_blocks
+@pytest.mark.parametrize("height", [1, 3])
+def test_too_small_an_image_is_refused_as_without_tuning(height):
+    joint = for_any_size(
+        lambda x, w: op.Conv(op.Slice(x, [2], [9], [2]), w), (2, 16, 8, 8), (16, 16, 3, 3), free="sizes"
+    )
+    for graph in joint, tune(joint, TARGET):
+        with pytest.raises(InputError):
+            Session(graph, TARGET).run([np.ones((2, 16, height, 8), np.float32), np.ones((16, 16, 3, 3), np.float32)])
+
+
 def batch_norm(x, scale, shift):
     return op.BatchNormalization(x, scale, shift, scale * 0.5, shift * shift + 0.5, epsilon=0.1)
 
@@ -121,7 +184,7 @@ def batch_norm(x, scale, shift):
 BETWEEN = {
     "residual": lambda x, v: op.Relu(x + op.Relu(x) * op.Unsqueeze(v, [1, 2])),
     "batch_norm": lambda x, v: op.Clip(batch_norm(x, v, v + 1), 0, 6),
-    "per_channel": lambda x, v: (x - op.Unsqueeze(v, [1, 2])) / op.Unsqueeze(v * v + 1, [1, 2]),
+    "per_channel": lambda x, v: (x - op.Unsqueeze(v, [1, 2])) / op.Unsqueeze(op.Sqrt(v * v + 1), [1, 2]),
     "squeeze_excite": lambda x, v: op.Sigmoid(op.GlobalAveragePool(x) * op.Unsqueeze(v, [1, 2])) * x,
     "statistics": lambda x, v: x - op.ReduceMean(x * op.Unsqueeze(v, [1, 2]), [0, 2, -1]),
     "singular": lambda x, v: op.Log(x * x) * x * x + op.Unsqueeze(v, [1, 2]),
@@ -142,6 +205,7 @@ def test_operators_between_convolutions(name, channels):
 
     shapes = (3, 16, 6, 7), (channels, 16, 1, 1), (channels,), (16, channels, 2, 2)
     check_blocked(network, *shapes)
+    check_any_size(network, *shapes, free="sizes" if channels == 32 else "batch")
     forward = graph_of(network, *shapes)
     tuned = block_convolutions(forward, TARGET)
     assert_same_results(forward, tuned)
@@ -162,19 +226,31 @@ def test_a_convolution_takes_in_the_sum_and_relu_that_only_it_feeds():
 
 
 @needs_blocks
-def test_only_gradients_out_of_convolutions_are_masked_by_products():
-    def residual(x, w):
-        for _ in range(3):
-            x = op.Relu(x + op.Conv(op.Relu(op.Conv(x, w)), w))
-        return x
+def test_max_pool_gives_the_gradient_to_the_same_one_of_equal_maxima(monkeypatch, count=16):
+    monkeypatch.setattr(max_pooling, "_FEWEST_OUTPUTS", 0)
+    rng = np.random.default_rng(0)
+    for trial in range(count):
+        rank = 1 + bool(trial % 4)
+        kernel, strides = rng.integers(1, 4, (2, rank))
+        pads = rng.integers(np.tile(kernel, 2))
+        attrs = {"kernel_shape": kernel.tolist(), "strides": strides.tolist(), "pads": pads.tolist()}
+        sizes = (np.maximum(kernel - pads[:rank] - pads[rank:], 2) + rng.integers(7, size=rank)).tolist()
 
-    def with_infinite_slopes(x, w):
-        features = op.Relu(op.Conv(x, w))
-        return op.Conv(features, w), op.Sqrt(op.Clip(features, 0, 6))
+        def network(x, w, attrs=attrs):
+            return op.MaxPool(op.Conv(x, w, group=16), **attrs)
 
-    shapes = (2, 16, 3, 3), (16, 16, 1, 1)
-    assert check_blocked(residual, *shapes)["Where"] == 1
-    check_blocked(with_infinite_slopes, *shapes)
+        weights = np.ones((16, 1, *[1] * rank), np.float32)
+        joint = with_gradients(graph_of(network, (input_size(3) if trial % 3 else 3, 16, *sizes), weights.shape))
+        tuned = tune(joint, TARGET)
+        assert not any(node.kind in ("MaxPool", "ScatterElements") for node in tuned.nodes()), attrs
+        sessions = Session(tuned, TARGET), Session(joint, TARGET)
+        for odd, position in [(0, 0), (np.nan, 0), (-np.inf, 0), (np.inf, 2)]:
+            shapes = [(3, *value.shape[1:]) for value in joint.inputs]
+            feeds = [rng.integers(-2, 2, shape).astype(np.float32) for shape in shapes]
+            feeds[1] = weights
+            feeds[position][rng.random(shapes[position]) < 0.2] = odd
+            for got, expected in zip(*(session.run(feeds)[:2] for session in sessions), strict=True):
+                np.testing.assert_array_equal(got, expected, str(attrs), strict=True)
 
 
 def test_the_plain_graph_runs_where_blocks_do_not_apply(monkeypatch):
@@ -182,7 +258,7 @@ def test_the_plain_graph_runs_where_blocks_do_not_apply(monkeypatch):
         return {node.domain for node in block_convolutions(with_gradients(graph), target).nodes()}
 
     shapes = (2, 32, 4, 4), (32, 32, 3, 3)
-    assert domains(graph_of(op.Conv, ("n", 32, 4, 4), shapes[1])) == {""}
+    assert domains(graph_of(op.Conv, ("n", 32, 4, 4), shapes[1])) == {""}  # which may be 0
     assert domains(graph_of(op.Conv, (0, 32, 4, 4), shapes[1])) == {""}
     assert domains(graph_of(op.Conv, *shapes, dtype=DOUBLE)) == {""}
     assert domains(graph_of(op.Conv, (2, 32, 4, 4, 4), (32, 32, 3, 3, 3))) == {""}

@@ -9,6 +9,8 @@ import torch
 from torch.testing import assert_close
 
 from ortbridge import InputError, OnnxModule
+from ortbridge._ir.graph import Graph, placeholder
+from ortbridge._ir.types import FLOAT, Type
 from ortbridge._runtime.workload import threads_for
 from tests.models import parse, randn
 
@@ -113,7 +115,8 @@ def test_a_large_gelu_is_computed_again_and_not_saved(compare):
 def test_relu_masks_between_trained_layers(compare):
     text = "g (float[N, 4] x) => (float[] y) { h = Relu(x)  p = MatMul(h, w)  y = Sqrt(p) }"
     model = parse(text, w=abs(randn(4, 3)))
-    assert compare(model, lambda n: [np.tile(np.float32([1e-30, -1, 0, 2]), (n, 1))])["Where"] == 0
+    assert compare(model, lambda n: [np.tile(np.float32([1e-30, -1, 0, 2]), (n, 1))])["Where"] == 1
+    assert compare(model, lambda n: [np.tile(np.float32([1e-30, -1, 0, 2]), (600 * n, 1))])["Where"] == 0
     # With the layer above frozen, only the mask keeps the root's infinite slope out of the result.
     x = -torch.ones(1, 4, requires_grad=True)
     assert torch.autograd.grad(OnnxModule(model, [])(x).sum(), x)[0].tolist() == [[0, 0, 0, 0]]
@@ -179,7 +182,7 @@ def test_like_terms_of_a_sum(compare, shared):
     assert compare(model, tokens)["Tanh"] == (2 if shared else 1)
 
 
-@pytest.mark.parametrize(("rows", "width", "kernel"), [(5, 16, "Equal"), (2**14, 16, "Gather")])
+@pytest.mark.parametrize(("rows", "width", "kernel"), [(5, 512, "Equal"), (2**14, 16, "Gather")])
 def test_embedding_gradients(compare, rows, width, kernel):
     model = parse("g (int64[N, 4] ids) => (float[] y) { y = Gather(table, ids) }", table=randn(rows, width))
     found = compare(model, lambda n: [np.array([[0, -1, 3, 0], [rows - 1, 3, 3, -rows], [1, 1, 2, 4]])[:n]])
@@ -193,7 +196,7 @@ def test_small_constants_survive():
 
 def test_threads_follow_the_work():
     def threads(size):
-        model = parse(f"g (float[{size}, {size}] x) => (float[] y) {{ y = MatMul(x, x) }}")
-        return threads_for(OnnxModule(model)._function().graph, 4)
+        x = placeholder(Type(FLOAT, (size, size)))
+        return threads_for(Graph([x], [x @ x]), 4)
 
     assert (threads(16), threads(512), threads("N")) == (1, 4, 4)

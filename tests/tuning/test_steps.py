@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+from ortbridge._training.step.feeds import types_of
 from tests.models import parse, randn
 from tests.training.support import assert_tracks, forward_backward, regression
 
@@ -22,8 +23,10 @@ def model_of(body, dtype):
 
 
 def nodes_in_a_step(trainer):
-    (program,) = trainer._learned.problem._latest[2].values()
-    graph = onnx.load_from_string(program.session.model_bytes).graph
+    X, y = regression(20, outputs=2)
+    sessions = trainer.partial_fit(X, y)._sessions
+    built = sessions.get(types_of(trainer._learned.problem.dataset(X, {"Y": y}, {}), 5, resident=True))
+    graph = onnx.load_from_string(built.loaded().model_bytes).graph
     return len(next(node for node in graph.node if node.op_type == "Scan").attribute[0].g.node)
 
 
@@ -63,6 +66,19 @@ def test_plain_descent_on_dense_layers(monkeypatch, body, nodes, weighted, dtype
     assert_tracks(tuned, (plain.get_state(), plain.train_losses_))
     if nodes and not weighted:
         assert nodes_in_a_step(tuned) == nodes
+
+
+@pytest.mark.parametrize("rows", [20, 21])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("body", ["Y = Gemm(X, w, b)", "Y = MatMul(X, w)", "p = Gemm(X, w, b)  Y = Tanh(p)"])
+def test_a_layer_with_one_output(monkeypatch, body, weighted, rows):
+    weights = {"w": randn(4, 1, seed=3)} | ({"b": randn(1, seed=4)} if "b" in body else {})
+    model, (X, y) = parse(f"g (float[N, 4] X) => (float[N, 1] Y) {{ {body} }}", 18, **weights), regression(rows)
+    fits = []
+    for tuned in "10":
+        monkeypatch.setenv("ORTBRIDGE_TUNING", tuned)
+        fits.append(forward_backward(model).fit(X, y, np.linspace(0, 2, rows) if weighted else None))
+    assert_tracks(fits[0], (fits[1].get_state(), fits[1].train_losses_))
 
 
 @pytest.mark.parametrize("trained", [["w"], ["b"]])

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..._graph.builder import op
-from ..._graph.ir import Value
-from ..._graph.tensors import keep_where, reduce_sum
+from ..._ir.builder import op
+from ..._ir.graph import Value
+from ..._ir.tensors import keep_where, reduce_sum
 from ..registry import gradient
 
 

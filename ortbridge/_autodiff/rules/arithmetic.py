@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import reduce
 from typing import Any
 
-from ..._graph.builder import op
-from ..._graph.ir import Value
-from ..._graph.tensors import cast, cast_like, keep_where
+from ..._ir.builder import op
+from ..._ir.graph import Value
+from ..._ir.tensors import cast, cast_like, keep_where
 from ..cotangents import cotangent_type
 from ..registry import gradient, lowering, zero_derivative
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-from ..._graph.builder import op
-from ..._graph.ir import Value
-from ..._graph.tensors import along, cast_like, reshape_like, widen
+from ..._ir.builder import op
+from ..._ir.graph import Value
+from ..._ir.tensors import along, cast_like, reshape_like, widen
 from ..registry import gradient
 from .convolution import sum_per_channel
 

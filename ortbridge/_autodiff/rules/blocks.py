@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from ..._graph.builder import op
-from ..._graph.ir import Value
-from ..._graph.tensors import arange, narrow, reshape, reshape_like, transpose, unsqueeze
+from typing import Any
+
+from ..._ir.builder import op
+from ..._ir.graph import Value
+from ..._ir.tensors import arange, narrow, reshape, reshape_like, transpose, unsqueeze
+from ..._ir.windows import Window
 from ..registry import gradient
 
 
@@ -20,24 +23,14 @@ def space_to_depth(g: Value, y: Value, x: Value, *, blocksize: int, mode: str = 
 
 
 @gradient("Col2Im")
-def col2im(
-    g: Value,
-    y: Value,
-    x: Value,
-    image_shape: Value,
-    block_shape: Value,
-    *,
-    dilations: list[int] | None = None,
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
-) -> Value:
+def col2im(g: Value, y: Value, x: Value, image_shape: Value, block_shape: Value, **attrs: Any) -> Value:
     n = g.rank - 2
-    if pads and any(pads):
-        g = op.Pad(g, pads, None, list(range(2, 2 + n)))
+    window = Window.explicit([narrow(block_shape, 0, axis, axis + 1) for axis in range(n)], **attrs)
+    if any(window.pads):
+        g = op.Pad(g, window.pads, None, list(range(2, 2 + n)))
     # From the last axis on, each becomes two: the place within a block, and the block.
     for axis in reversed(range(n)):
-        dilation, stride = (values[axis] if values else 1 for values in (dilations, strides))
-        block = narrow(block_shape, 0, axis, axis + 1)
-        blocks = (g.dim(2 + axis) - (block - 1) * dilation - 1) // stride + 1
+        block, dilation, stride = window.kernel[axis], window.dilations[axis], window.strides[axis]
+        blocks = (g.dim(2 + axis) - window.spans[axis]) // stride + 1
         g = op.Gather(g, unsqueeze(arange(block) * dilation, [1]) + arange(blocks) * stride, axis=2 + axis)
     return reshape_like(transpose(g, [0, 1, *range(2, 2 + 2 * n, 2), *range(3, 2 + 2 * n, 2)]), x)

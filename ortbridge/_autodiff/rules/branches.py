@@ -6,11 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from ..._graph import control
-from ..._graph.dims import fresh_shape
-from ..._graph.ir import Graph, Node, Value, constant
-from ..._graph.rewriting import assume_shape, behind_aliases
-from ..._graph.types import STRING, UNDEFINED, numpy_dtype
+from ..._ir import control
+from ..._ir.dims import fresh_shape
+from ..._ir.graph import Graph, Node, Value, constant
+from ..._ir.rewriting import assume_shape, behind_aliases
+from ..._ir.types import STRING, UNDEFINED, numpy_dtype
 from ..bodies import Linearised, evaluate, seed_for
 from ..cotangents import or_zero
 from ..refusals import Blocked

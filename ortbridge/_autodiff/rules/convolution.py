@@ -6,15 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..._graph.builder import op
-from ..._graph.ir import Value
-from ..._graph.tensors import move_axis, reduce_sum, reshape, transpose
-from ..._graph.windows import SAME, Window, all_ints
+from ..._ir.builder import op
+from ..._ir.graph import Value
+from ..._ir.tensors import move_axis, reduce_sum, reshape, transpose
+from ..._ir.windows import SAME, Window, all_ints
 from ..registry import gradient, lowering
-
-
-def spatial_sizes(x: Value) -> list[Any]:
-    return [x.dim(axis) for axis in range(2, x.rank)]
 
 
 def _crop(x: Value, sizes: Sequence[Any], starts: Sequence[Any] | None = None) -> Value:
@@ -30,7 +26,7 @@ def collect(x: Value, w: Value, window: Window, counts: Sequence[Any], group: in
         x = op.Pad(x, [0, 0, *window.heads, 0, 0, *window.tails])
         window = replace(window, heads=[0] * len(counts), tails=[0] * len(counts))
     if all_ints(*x.shape[2:], *counts, *window.kernel):
-        window = replace(window, tails=[max(tail, 0) for tail in window.overhangs(spatial_sizes(x), counts)])
+        window = replace(window, tails=[max(tail, 0) for tail in window.overhangs(x.dims()[2:], counts)])
     return _crop(op.Conv(x, w, group=group, **window.attributes()), counts)
 
 
@@ -40,7 +36,7 @@ def spread(g: Value, w: Value, window: Window, sizes: Sequence[Any], group: int 
         raise NotImplementedError("its pads are negative")
     starts, extras = None, [stride - 1 for stride in window.strides]
     if all_ints(*g.shape[2:], *sizes, *window.kernel):
-        overhangs = window.overhangs(sizes, spatial_sizes(g))
+        overhangs = window.overhangs(sizes, g.dims()[2:])
         window, extras = replace(window, tails=[max(n, 0) for n in overhangs]), [max(-n, 0) for n in overhangs]
     elif not all_ints(*window.pads):
         starts, window = window.heads, replace(window, heads=[0] * len(sizes), tails=[0] * len(sizes))
@@ -57,7 +53,7 @@ def weight_gradient(x: Value, g: Value, window: Window, group: int) -> Value:
         images = reshape(
             transpose(grouped, [2, 1, 0, *range(3, grouped.rank)]), [channels // group, batch * group, *sizes]
         )
-    swapped = replace(window, kernel=spatial_sizes(g), strides=window.dilations, dilations=window.strides)
+    swapped = replace(window, kernel=g.dims()[2:], strides=window.dilations, dilations=window.strides)
     return move_axis(collect(images, move_axis(g, 0, 1), swapped, window.kernel, group), 0, 1)
 
 
@@ -67,9 +63,9 @@ def sum_per_channel(g: Value) -> Value:
 
 @gradient("Conv")
 def conv(g: Value, y: Value, x: Value, w: Value, b: Value | None = None, *, group: int, **attrs: Any) -> Any:
-    window = Window.sliding(spatial_sizes(x), attrs.get("kernel_shape") or spatial_sizes(w), **attrs)
+    window = Window.sliding(x.dims()[2:], attrs.get("kernel_shape") or w.dims()[2:], **attrs)
     return (
-        lambda: spread(g, w, window, spatial_sizes(x), group),
+        lambda: spread(g, w, window, x.dims()[2:], group),
         lambda: weight_gradient(x, g, window, group),
         lambda: sum_per_channel(g),
     )
@@ -80,15 +76,15 @@ def with_explicit_pads(x: Value, w: Value, b: Value | None = None, **attrs: Any)
     """With SAME padding and output_padding together, ONNX infers another size than the runtime gives."""
     if attrs.get("auto_pad") not in SAME or attrs.get("output_shape") or not any(attrs.get("output_padding", ())):
         return None
-    pads = Window.transposed(spatial_sizes(x), attrs.get("kernel_shape") or spatial_sizes(w), **attrs).pads
+    pads = Window.transposed(x.dims()[2:], attrs.get("kernel_shape") or w.dims()[2:], **attrs).pads
     return op.ConvTranspose(x, w, b, **attrs | {"auto_pad": None, "pads": pads}) if all_ints(*pads) else None
 
 
 @gradient("ConvTranspose")
 def conv_transpose(g: Value, y: Value, x: Value, w: Value, b: Value | None = None, *, group: int, **attrs: Any) -> Any:
-    window = Window.transposed(spatial_sizes(x), attrs.get("kernel_shape") or spatial_sizes(w), **attrs)
+    window = Window.transposed(x.dims()[2:], attrs.get("kernel_shape") or w.dims()[2:], **attrs)
     return (
-        lambda: collect(g, w, window, spatial_sizes(x), group),
+        lambda: collect(g, w, window, x.dims()[2:], group),
         lambda: weight_gradient(g, x, window, group),
         lambda: sum_per_channel(g),
     )

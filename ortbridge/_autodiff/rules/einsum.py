@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ..._graph.builder import op
-from ..._graph.expansions.standard_types import einsum_labels
-from ..._graph.ir import Value
-from ..._graph.tensors import along, arange, keep_where, shape_of, squeeze, sum_to, unsqueeze
+from ..._ir.builder import op
+from ..._ir.graph import Value
+from ..._ir.standard_types import einsum_labels
+from ..._ir.tensors import along, arange, keep_where, shape_of, squeeze, sum_to, unsqueeze
 from ..registry import gradient, lowering
 
 

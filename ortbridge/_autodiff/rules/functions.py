@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from ..._graph.builder import op
-from ..._graph.ir import Value
-from ..._graph.types import DOUBLE
+from ..._ir.builder import op
+from ..._ir.graph import Value
+from ..._ir.types import DOUBLE
 from ..registry import gradient
 
 

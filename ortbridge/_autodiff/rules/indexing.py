@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..._graph.builder import op, vector
-from ..._graph.ir import Value
-from ..._graph.tensors import (
+from ..._ir.builder import op, vector
+from ..._ir.graph import Value
+from ..._ir.tensors import (
     along,
     arange,
     cast_like,
@@ -23,7 +23,7 @@ from ..._graph.tensors import (
     widen,
     zeros_like,
 )
-from ..._graph.types import INT64
+from ..._ir.types import INT64
 from ..registry import gradient, lowering
 
 

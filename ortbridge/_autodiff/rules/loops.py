@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ..._graph import control
-from ..._graph.builder import literal, op
-from ..._graph.containers import wrapped
-from ..._graph.dims import fresh_dim
-from ..._graph.ir import Graph, Node, Value, placeholder
-from ..._graph.rewriting import alias, assume_shape, behind_aliases, inline
-from ..._graph.tensors import flip, move_axis, scalar
-from ..._graph.types import STRING, UNDEFINED
+from ..._ir import control
+from ..._ir.builder import literal, op
+from ..._ir.containers import wrapped
+from ..._ir.dims import fresh_dim
+from ..._ir.graph import Graph, Node, Value, placeholder, values_read
+from ..._ir.rewriting import alias, assume_shape, behind_aliases, inline
+from ..._ir.tensors import flip, move_axis, scalar
+from ..._ir.types import INT64, STRING, UNDEFINED, Type
 from .. import cotangents
-from ..bodies import Deferred, Linearised, evaluate, reached, refuse_to_redraw, seed_for, values_read
+from ..bodies import Deferred, Linearised, evaluate, reached, refuse_to_redraw, seed_for
 from ..registry import gradient, lowering
+from ..steady_loops import is_measuring, with_steady_shapes
 from ..sweep import Gradients, vjp
 
 _Known = dict[Value, Value]
@@ -51,6 +52,12 @@ class _Recurrence:
         shape = value.type.shape
         return shape is not None and value.dtype not in (UNDEFINED, STRING) and all(map(self.is_steady_size, shape))
 
+    def changing_shape(self) -> list[int]:
+        """Which of the carried tensors have a known rank, but sizes that may differ between iterations."""
+        carried = [self.body.inputs[index] for index in self.carried]
+        ranked = [(k, x) for k, x in enumerate(carried) if x.type.shape and x.dtype not in (UNDEFINED, STRING)]
+        return [k for k, x in ranked if not self.can_stack(x)]
+
     def _deferrable(self, node: Node) -> int | None:
         """One product or scatter over all iterations is far cheaper than one, and a sum, in each."""
         if node.kind not in ("Gather", "Gemm", "MatMul") or node.attrs.get("transA"):
@@ -83,17 +90,23 @@ class _Recurrence:
 
 @lowering("Loop", "Scan", takes_node=True)
 def save_from_iterations(node: Node, active: list[bool]) -> list[Value] | None:
-    """Also put out what the gradient reads: in stacks, or in sequences where shapes may change."""
+    """Also put out what the gradient reads: in stacks, or in sequences what cannot be given a steady shape."""
     if node.op_type == "Scan" and (plain := _along_first_axis(node)) is not None:
         return plain
+    if is_measuring(node):
+        return None
     it = _Recurrence(node, active)
+    if it.is_loop and not node.is_random and (changing := it.changing_shape()):
+        return with_steady_shapes(node, changing)
 
     def can_save(value: Value) -> bool:
         source = behind_aliases(value).node
         return it.can_stack(value) or (it.is_loop and _is_plain(value) and source is not None and source.is_random)
 
     states = [value for index in it.carried if _is_plain(value := it.body.inputs[index]) or not it.is_loop]
-    wanted = [*it.body.inputs[: it.is_loop], *states, *it.step.worth_saving(can_save, it.captures)]
+    # What a Scan's index picks out of its captures, such as one expert's matrix, is picked again.
+    indices = [x for index in it.sliced if (x := it.body.inputs[index]).type == Type(INT64, ())]
+    wanted = [*it.body.inputs[: it.is_loop], *states, *it.step.worth_saving(can_save, [*it.captures, *indices])]
     saved = {*it.stacks(), *it.histories()}
     missing = [value for value in wanted if behind_aliases(value) not in saved]
     if it.is_loop and it.body.inputs[0] not in [*it.stacks(), *missing]:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..._graph.builder import literal, op
-from ..._graph.expansions.ml import ML, as_rows
-from ..._graph.ir import Value
-from ..._graph.tensors import reduce_sum, unsqueeze
+from ..._ir.builder import literal, op
+from ..._ir.graph import Value
+from ..._ir.tensors import reduce_sum, unsqueeze
+from ..._tracing.expansions.ml import ML, as_rows
 from ..registry import lowering, not_differentiable, zero_derivative
 
 zero_derivative("Binarizer", "LabelEncoder", "OneHotEncoder", domain=ML)

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..._graph.builder import like, op
-from ..._graph.expansions.standard import normalise_instances
-from ..._graph.ir import Value
-from ..._graph.tensors import (
+from ..._ir.builder import like, op
+from ..._ir.graph import Value
+from ..._ir.tensors import (
     along,
     cast,
     cast_like,
@@ -22,11 +21,12 @@ from ..._graph.tensors import (
     reduce_sum,
     reshape,
     reshape_like,
-    scalar,
+    size_like,
     sum_to,
     widen,
 )
-from ..._graph.types import BOOL, DOUBLE, FLOAT
+from ..._ir.types import BOOL, DOUBLE, FLOAT
+from ..._tracing.expansions.standard import normalise_instances
 from ..registry import gradient, lowering
 
 
@@ -35,7 +35,7 @@ def _axes_from(axis: int, x: Value) -> range:
 
 
 def _size(x: Value, axes: Sequence[int]) -> Value:
-    return cast_like(scalar(count([x.dim(axis) for axis in axes])), x)
+    return size_like(count([x.dim(axis) for axis in axes]), x)
 
 
 def _inverse_rms(x: Value, axes: Sequence[int], epsilon: float) -> Value:
@@ -158,7 +158,10 @@ def lp_normalization(g: Value, y: Value, x: Value, *, axis: int, p: int) -> Valu
 @lowering("MeanVarianceNormalization")
 def mean_variance_normalization(x: Value, *, axes: list[int], epsilon: float = 1e-9) -> Value:
     wide = widen(x)
-    axes = axes or list(range(x.rank))
+    # The runtime passes over axes that the tensor lacks, as it does the default ones below rank 4.
+    axes = sorted({axis % x.rank for axis in axes or range(x.rank) if -x.rank <= axis < x.rank})
+    if not axes:
+        raise NotImplementedError("its input has none of its axes")
     centred = wide - reduce_mean(wide, axes, keepdims=True)
     variance = reduce_mean(centred * centred, axes, keepdims=True)
     is_flat = op.Equal(variance, 0)  # where the root's slope is infinite

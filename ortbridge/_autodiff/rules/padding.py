@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._graph.builder import op, vector
-from ..._graph.ir import Value
-from ..._graph.tensors import (
+from ..._ir.builder import op, vector
+from ..._ir.graph import Value
+from ..._ir.tensors import (
     along,
     arange,
     cast,
@@ -20,7 +20,7 @@ from ..._graph.tensors import (
     wrap_indices,
     zeros_like,
 )
-from ..._graph.types import BOOL, FLOAT, INT64
+from ..._ir.types import BOOL, FLOAT, INT64
 from ..registry import gradient
 
 

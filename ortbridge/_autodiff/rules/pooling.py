@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..._graph.builder import op, vector
-from ..._graph.ir import Value
-from ..._graph.rewriting import assume_shape
-from ..._graph.tensors import (
+from ..._ir.builder import op, vector
+from ..._ir.graph import Value
+from ..._ir.rewriting import assume_shape
+from ..._ir.tensors import (
     along,
     arange,
     cast_like,
@@ -25,10 +25,10 @@ from ..._graph.tensors import (
     scatter_add,
     widen,
 )
-from ..._graph.types import DOUBLE, INT64
-from ..._graph.windows import Window
+from ..._ir.types import DOUBLE, INT64
+from ..._ir.windows import Window
 from ..registry import gradient, lowering
-from .convolution import spatial_sizes, spread
+from .convolution import spread
 
 
 def _flat(x: Value) -> Value:
@@ -61,18 +61,18 @@ def max_unpool(g: Value, y: Value, x: Value, indices: Value, shape: Value | None
 
 def _spread_evenly(g: Value, x: Value, window: Window) -> Value:
     """Add each element of `g` to every element of its window."""
-    channels, sizes = x.shape[1], spatial_sizes(x)
+    channels, sizes = x.shape[1], x.dims()[2:]
     if isinstance(channels, int) and channels:
         summed = spread(g, full([channels, 1, *window.kernel], 1, g.dtype), window, sizes, channels)
         return assume_shape(summed, x.shape)
-    planes = reshape(g, [g.dim(0) * g.dim(1), 1, *spatial_sizes(g)])
+    planes = reshape(g, [g.dim(0) * g.dim(1), 1, *g.dims()[2:]])
     return reshape_like(spread(planes, full([1, 1, *window.kernel], 1, g.dtype), window, sizes), x)
 
 
 def _taps_inside(window: Window, x: Value, y: Value) -> Value:
     """How many elements of the input each window holds."""
     inside: Any = 1
-    for axis, (size, windows) in enumerate(zip(spatial_sizes(x), spatial_sizes(y), strict=True)):
+    for axis, (size, windows) in enumerate(zip(x.dims()[2:], y.dims()[2:], strict=True)):
         starts = arange(windows) * window.strides[axis] - window.heads[axis]
         positions = op.Unsqueeze(starts, [1]) + np.arange(window.kernel[axis]) * window.dilations[axis]
         taps = reduce_sum(op.Cast((positions >= 0) & (positions < size), to=INT64), [1])
@@ -82,9 +82,9 @@ def _taps_inside(window: Window, x: Value, y: Value) -> Value:
 
 @gradient("AveragePool")
 def average_pool(g: Value, y: Value, x: Value, *, kernel_shape: list[int], **attrs: Any) -> Value:
-    window = Window.sliding(spatial_sizes(x), kernel_shape, **attrs)
+    window = Window.sliding(x.dims()[2:], kernel_shape, **attrs)
     # Runtimes differ in what they count at the edges, so pool ones to learn each window's divisor.
-    ones = full([1, 1, *spatial_sizes(x)], 1, g.dtype)
+    ones = full([1, 1, *x.dims()[2:]], 1, g.dtype)
     averages = assume_shape(op.AveragePool(ones, kernel_shape=kernel_shape, **attrs), (1, 1, *y.shape[2:]))
     shares = averages / cast_like(op.Max(_taps_inside(window, x, y), 1), g)
     return _spread_evenly(assume_shape(g * shares, y.shape), x, window)
@@ -101,7 +101,7 @@ def _norm_gradient(g: Value, y: Value, x: Value, p: int, spread_out: Callable[[V
 
 @gradient("LpPool")
 def lp_pool(g: Value, y: Value, x: Value, *, kernel_shape: list[int], p: int, **attrs: Any) -> Value:
-    window = Window.sliding(spatial_sizes(x), kernel_shape, **attrs)
+    window = Window.sliding(x.dims()[2:], kernel_shape, **attrs)
     return _norm_gradient(g, y, x, p, lambda shares: _spread_evenly(shares, x, window))
 
 
@@ -113,11 +113,11 @@ def global_lp_pool(g: Value, y: Value, x: Value, *, p: int) -> Value:
 @gradient("GlobalAveragePool")
 def global_average_pool(g: Value, y: Value, x: Value) -> Value:
     wide = widen(g)  # a count may not fit in half precision
-    return expand_like(cast_like(wide / cast_like(scalar(count(spatial_sizes(x))), wide), g), x)
+    return expand_like(cast_like(wide / cast_like(scalar(count(x.dims()[2:])), wide), g), x)
 
 
 @gradient("GlobalMaxPool")
 def global_max_pool(g: Value, y: Value, x: Value) -> Value:
-    batch, channels, area = x.dim(0), x.dim(1), count(spatial_sizes(x))
+    batch, channels, area = x.dim(0), x.dim(1), count(x.dims()[2:])
     first = op.ArgMax(reshape(x, [batch, channels, area]), axis=2)
     return reshape_like(keep_where(op.Equal(first, arange(area)), reshape(g, [batch, channels, 1])), x)

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._graph.builder import op
-from ..._graph.ir import Value
-from ..._graph.tensors import along, arange, cast_like, squeeze, sum_to, swap_last, unsqueeze
+from ..._ir.builder import op
+from ..._ir.graph import Value
+from ..._ir.tensors import along, arange, as_matrix, cast_like, squeeze, sum_to, swap_last, unsqueeze
 from ..registry import gradient
-
-
-def _rows(x: Value) -> Value:
-    return x if x.rank == 2 else op.Flatten(x, axis=x.rank - 1)
 
 
 @gradient("MatMul")
@@ -23,7 +19,7 @@ def matmul(g: Value, y: Value, a: Value, b: Value) -> Any:
     def for_right() -> Value:
         if right.rank == 2:
             # One product over all rows, not one per batch and a sum.
-            return swap_last(_rows(left)) @ _rows(g)
+            return swap_last(as_matrix(left)) @ as_matrix(g)
         return sum_to(swap_last(left) @ g, right)
 
     return (

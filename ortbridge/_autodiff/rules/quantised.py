@@ -10,14 +10,15 @@ from typing import Any
 
 import ml_dtypes
 
-from ..._graph.builder import emit, op
-from ..._graph.expansions.fused import MICROSOFT, plus
-from ..._graph.expansions.quantised import MEANINGS, Rounded, meaning_of, real
-from ..._graph.ir import Node, Value
-from ..._graph.rewriting import alias
-from ..._graph.tensors import cast, keep_where
-from ..._graph.types import FLOAT, UNDEFINED, dtype_name, numpy_dtype
+from ..._ir.builder import emit, op
+from ..._ir.graph import Node, Value
+from ..._ir.rewriting import alias, inline
+from ..._ir.tensors import cast, keep_where
+from ..._ir.types import FLOAT, UNDEFINED, dtype_name, numpy_dtype
+from ..._tracing.expansions.fused import MICROSOFT, plus
+from ..._tracing.expansions.quantised import MEANINGS, Rounded, meaning_of, real
 from ..cotangents import cotangent_type
+from ..custom import OWN_DOMAIN
 from ..registry import QUANTISERS, gradient, lowering
 from ..sweep import Gradients, vjp
 
@@ -66,6 +67,12 @@ def dynamic_quantize_linear(g: tuple[Value | None, ...], y: tuple[Value, ...], x
     (through_scale,) = vjp([extent], [x])[1]([for_scale / 255])
     assert through_scale is not None
     return plus(through_scale, direct)
+
+
+@lowering("NBitsWeights", domain=OWN_DOMAIN, takes_node=True)
+def expand_step_by_step(node: Node, active: Sequence[bool]) -> Any:
+    assert node.body is not None
+    return inline(node.body, node.inputs)
 
 
 @lowering("DynamicQuantizeMatMul", domain=MICROSOFT, takes_node=True)

@@ -12,14 +12,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ..._graph import control
-from ..._graph.builder import op
-from ..._graph.dims import fresh_shape
-from ..._graph.ir import Value
-from ..._graph.rewriting import assume_shape
-from ..._graph.tensors import (
+from ..._ir import control
+from ..._ir.builder import op
+from ..._ir.dims import fresh_shape
+from ..._ir.graph import Value
+from ..._ir.rewriting import assume_shape
+from ..._ir.tensors import (
     arange,
+    as_matrix,
     cast,
+    concat,
     full,
     keep_where,
     reshape,
@@ -28,7 +30,7 @@ from ..._graph.tensors import (
     unsqueeze,
     widen,
 )
-from ..._graph.types import INT64
+from ..._ir.types import INT64
 from ..registry import lowering
 
 _Activation = Callable[[Value], Value]
@@ -74,7 +76,10 @@ class _Layer:
         x: Value,
         r: Value,
         lengths: Value | None,
+        activations: Sequence[str],
         *,
+        activation_alpha: Sequence[float] = (),
+        activation_beta: Sequence[float] = (),
         hidden_size: int | None = None,
         direction: str = "forward",
         layout: int = 0,
@@ -86,14 +91,15 @@ class _Layer:
         if not isinstance(size, int):
             raise NotImplementedError("its hidden_size is not given")
         self.size, self._dtype, self._clip = size, x.dtype, clip
+        self.functions = _activations(activations, activation_alpha, activation_beta)
         self.reversed = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}[direction]
-        self._x = x = widen(x if x.type.shape is not None else assume_shape(x, fresh_shape(3)))
+        self.x = x = widen(x if x.type.shape is not None else assume_shape(x, fresh_shape(3)))
         self._masks, self._has_steps = [], None
         if lengths is not None:
             lengths = assume_shape(unsqueeze(cast(lengths, INT64), [1]), (x.shape[1], 1))
             self._masks = [assume_shape(unsqueeze(arange(x.dim(0)), [1, 2]) < lengths, (*x.shape[:2], 1))]
             self._has_steps = lengths > 0
-            self._x = keep_where(self._masks[0], x)  # padding may hold anything, even NaN
+            self.x = keep_where(self._masks[0], x)  # padding may hold anything, even NaN
 
     def by_direction(self, x: Value | None, *shape: Any) -> list[Any]:
         if x is None:
@@ -105,21 +111,16 @@ class _Layer:
         """For each direction: both matrices and both biases."""
         rows = gates * self.size
         biases = [[None, None] if v is None else _parts(v, [rows, rows]) for v in self.by_direction(b, 2 * rows)]
-        matrices = zip(self.by_direction(w, rows, self._x.shape[2]), self.by_direction(r, rows, self.size), strict=True)
+        matrices = zip(self.by_direction(w, rows, self.x.shape[2]), self.by_direction(r, rows, self.size), strict=True)
         return [(*pair, *bias) for pair, bias in zip(matrices, biases, strict=True)]
-
-    def project(self, w: Value, bias: Value | None) -> Value:
-        x = self._x
-        rows = op.Gemm(op.Flatten(x, axis=2), w, bias, transB=1)
-        return assume_shape(reshape(rows, [x.dim(0), x.dim(1), w.dim(0)]), (*x.shape[:2], w.shape[0]))
 
     def clipped(self, z: Value) -> Value:
         return z if self._clip is None else op.Clip(z, -self._clip, self._clip)
 
     def run(self, initial: Sequence[Value | None], cells: Sequence[tuple[list[Value], _Cell]]) -> list[Value]:
         """The operator's outputs, given for each direction the projected inputs and the cell."""
-        shape = (self._x.shape[1], self.size)
-        zeros = assume_shape(full([self._x.dim(1), self.size], 0, self._x.dtype), shape)
+        shape = (self.x.shape[1], self.size)
+        zeros = assume_shape(full([self.x.dim(1), self.size], 0, self.x.dtype), shape)
         states = zip(*(self.by_direction(value, *shape) for value in initial), strict=True)
         runs = [
             self._scan([zeros if value is None else value for value in state], inputs, cell, reverse)
@@ -144,9 +145,14 @@ class _Layer:
         return [keep_where(self._masks[0], y), *(keep_where(self._has_steps, value) for value in finals)]
 
 
+def project(x: Value, w: Value, bias: Value | None) -> Value:
+    """A linear layer on [steps, batch, width], as one product."""
+    rows = op.Gemm(as_matrix(x), w, bias, transB=1)
+    return assume_shape(reshape(rows, [x.dim(0), x.dim(1), w.dim(0)]), (*x.shape[:2], w.shape[0]))
+
+
 def _stack(values: Sequence[Value], axis: int) -> Value:
-    parts = [unsqueeze(value, [axis]) for value in values]
-    return parts[0] if len(parts) == 1 else op.Concat(*parts, axis=axis)
+    return concat([unsqueeze(value, [axis]) for value in values], axis)
 
 
 def _plus(a: Value | None, b: Value | None) -> Any:
@@ -163,16 +169,13 @@ def rnn(
     h0: Value | None = None,
     *,
     activations: Sequence[str] = ("Tanh", "Tanh"),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
     **attrs: Any,
 ) -> list[Value]:
-    layer = _Layer(x, r, lengths, **attrs)
-    functions = _activations(activations, activation_alpha, activation_beta)
+    layer = _Layer(x, r, lengths, activations, **attrs)
 
     def direction(index: int, w: Value, r: Value, wb: Value | None, rb: Value | None) -> tuple[list[Value], _Cell]:
-        f = functions[index]
-        return [layer.project(w, _plus(wb, rb))], lambda h, z: [f(layer.clipped(h[0] @ swap_last(r) + z[0]))]
+        f = layer.functions[index]
+        return [project(layer.x, w, _plus(wb, rb))], lambda h, z: [f(layer.clipped(h[0] @ swap_last(r) + z[0]))]
 
     return layer.run([h0], [direction(index, *weights) for index, weights in enumerate(layer.weights(w, r, b, 1))])
 
@@ -187,16 +190,14 @@ def gru(
     h0: Value | None = None,
     *,
     activations: Sequence[str] = ("Sigmoid", "Tanh") * 2,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
     linear_before_reset: int = 0,
     **attrs: Any,
 ) -> list[Value]:
-    layer = _Layer(x, r, lengths, **attrs)
-    functions, n = _activations(activations, activation_alpha, activation_beta), layer.size
+    layer = _Layer(x, r, lengths, activations, **attrs)
+    n = layer.size
 
     def direction(index: int, *weights: Any) -> tuple[list[Value], _Cell]:
-        f, g = functions[2 * index : 2 * index + 2]
+        f, g = layer.functions[2 * index : 2 * index + 2]
         halves: list[Any] = [[None, None] if v is None else _parts(v, [2 * n, n], axis=0) for v in weights]
         w, r, wb, rb = halves  # each for the two gates, then for the candidate
         inner_bias, outer_bias = (rb[1], wb[1]) if linear_before_reset else (None, _plus(wb[1], rb[1]))
@@ -211,7 +212,7 @@ def gru(
             candidate = g(layer.clipped(recurrent + inputs[1]))
             return [candidate + update * (h - candidate)]
 
-        return [layer.project(w[0], _plus(wb[0], rb[0])), layer.project(w[1], outer_bias)], cell
+        return [project(layer.x, w[0], _plus(wb[0], rb[0])), project(layer.x, w[1], outer_bias)], cell
 
     return layer.run([h0], [direction(index, *weights) for index, weights in enumerate(layer.weights(w, r, b, 3))])
 
@@ -228,17 +229,15 @@ def lstm(
     p: Value | None = None,
     *,
     activations: Sequence[str] = ("Sigmoid", "Tanh", "Tanh") * 2,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
     input_forget: int = 0,
     **attrs: Any,
 ) -> list[Value]:
-    layer = _Layer(x, r, lengths, **attrs)
-    functions, n = _activations(activations, activation_alpha, activation_beta), layer.size
+    layer = _Layer(x, r, lengths, activations, **attrs)
+    n = layer.size
     peepholes = layer.by_direction(p, 3 * n)
 
     def direction(index: int, w: Value, r: Value, wb: Value | None, rb: Value | None) -> tuple[list[Value], _Cell]:
-        f, g, squash = functions[3 * index : 3 * index + 3]
+        f, g, squash = layer.functions[3 * index : 3 * index + 3]
 
         def cell(state: list[Value], inputs: list[Value]) -> list[Value]:
             h, c = state
@@ -254,6 +253,6 @@ def lstm(
             c = keep * c + admit * g(layer.clipped(zc))
             return [f(layer.clipped(zo + po * c)) * squash(c), c]
 
-        return [layer.project(w, _plus(wb, rb))], cell
+        return [project(layer.x, w, _plus(wb, rb))], cell
 
     return layer.run([h0, c0], [direction(index, *weights) for index, weights in enumerate(layer.weights(w, r, b, 4))])

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..._graph.builder import literal, op
-from ..._graph.ir import Value
-from ..._graph.tensors import cast, cast_like, count, expand_like, keep_where, scalar, widen
-from ..._graph.types import INT64
+from ..._ir.builder import literal, op
+from ..._ir.graph import Value
+from ..._ir.tensors import cast, cast_like, count, expand_like, keep_where, scalar, widen
+from ..._ir.types import INT64
 from ..registry import gradient
 from .indexing import product_of_others
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._graph.builder import op
-from ..._graph.ir import Node, Value
-from ..._graph.tensors import (
+from ..._ir.builder import op
+from ..._ir.graph import Node, Value
+from ..._ir.tensors import (
     arange,
     cast,
     keep_where,
@@ -18,12 +18,13 @@ from ..._graph.tensors import (
     reshape,
     scalar,
     scatter_add,
+    size_like,
     squeeze,
     unsqueeze,
     widen,
     zeros_like,
 )
-from ..._graph.types import FLOAT, INT64
+from ..._ir.types import FLOAT, INT64
 from ..interpolation import (
     Taps,
     as_rows,
@@ -31,7 +32,6 @@ from ..interpolation import (
     clamp_position,
     gradients_of,
     linear_taps,
-    real,
     weighted_neighbours,
 )
 from ..registry import gradient
@@ -62,7 +62,7 @@ def _roi_align(
         size = x.dim(2 + axis)
         start, end = (_along(op.Gather(corners, at - axis, axis=1), 2) for at in (1, 3))
         width = (end - start if is_half_pixel else op.Max(end - start, 1)) / bins
-        samples = real(sampling_ratio, x) if sampling_ratio > 0 else op.Ceil(width)
+        samples = size_like(sampling_ratio, x) if sampling_ratio > 0 else op.Ceil(width)
         most = sampling_ratio if sampling_ratio > 0 else _longest(cast(samples, INT64))
         within = _along(cast(arange(most), x.dtype), axis)
         position = start + _along(cast(arange(bins), x.dtype), 3 + axis) * width
@@ -70,7 +70,7 @@ def _roi_align(
         index, weight = linear_taps(clamp_position(position, size))
         used.append(within < samples)
         counts.append(op.Max(samples, 1))
-        is_near = (position >= -1) & (position <= real(size, x))
+        is_near = (position >= -1) & (position <= size_like(size, x))
         axes.append(Taps(clamp(index, size), keep_where(used[-1] & is_near, weight)))
     terms = weighted_neighbours(x, _along(images, 2), axes)
     if mode == "avg":

@@ -7,11 +7,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ..._graph.builder import like, op
-from ..._graph.dims import product
-from ..._graph.expansions.image_sizes import is_given
-from ..._graph.ir import Value
-from ..._graph.tensors import (
+from ..._ir.builder import like, op
+from ..._ir.dims import product
+from ..._ir.graph import Value
+from ..._ir.image_types import is_given
+from ..._ir.tensors import (
     arange,
     cast,
     cast_like,
@@ -24,12 +24,13 @@ from ..._graph.tensors import (
     reshape_like,
     scalar,
     scatter_add,
+    size_like,
     swap_last,
     unsqueeze,
     widen,
 )
-from ..._graph.types import FLOAT, INT32, INT64
-from ..interpolation import Taps, clamp, cubic_kernel, cubic_taps, gradients_of, is_inside, linear_taps, real
+from ..._ir.types import FLOAT, INT32, INT64
+from ..interpolation import Taps, clamp, cubic_kernel, cubic_taps, gradients_of, is_inside, linear_taps
 from ..registry import gradient
 
 _CROP = "tf_crop_and_resize"
@@ -178,7 +179,7 @@ class _Resizing:
             total = reduce_sum(weight, [0])
             weight = weight / op.Where(op.Equal(total, 0), 1, total)
         if self.crops:
-            weight = keep_where((position >= 0) & (position <= real(old - 1, position)), weight)
+            weight = keep_where((position >= 0) & (position <= size_like(old - 1, position)), weight)
         return scatter_add(full([new, old], 0, FLOAT), swap_last(clamp(index, old)), swap_last(weight), 1)
 
     def _is_copied(self, axis: int, scale: Value) -> Value:
@@ -204,7 +205,7 @@ class _Resizing:
 
     def _position(self, axis: int, steps: Value, scale: Value) -> Value:
         """Where each output element lies in the input."""
-        old, new = real(self.x.dim(axis), steps), real(self.y.dim(axis), steps)
+        old, new = size_like(self.x.dim(axis), steps), size_like(self.y.dim(axis), steps)
         gaps = op.Max(new - 1, 1)
         match self.options.coordinate_transformation_mode:
             case "half_pixel":

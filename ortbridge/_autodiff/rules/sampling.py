@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._graph.builder import like, op
-from ..._graph.ir import Node, Value
-from ..._graph.tensors import (
+from ..._ir.builder import like, op
+from ..._ir.graph import Node, Value
+from ..._ir.tensors import (
     along,
     arange,
     cast,
@@ -19,9 +19,11 @@ from ..._graph.tensors import (
     narrow,
     reshape,
     scalar,
+    size_like,
     swap_last,
     widen,
 )
+from ..._ir.windows import Window
 from ..interpolation import (
     Taps,
     clamp,
@@ -31,7 +33,6 @@ from ..interpolation import (
     interpolate,
     linear_taps,
     nearest_taps,
-    real,
     zero_outside,
 )
 from ..registry import gradient
@@ -49,7 +50,7 @@ def _grid_sample(
     # The grid lists the last axis first.
     for axis, size in enumerate(x.dims()[2:]):
         unit = cast_like(op.Gather(grid, x.rank - 3 - axis, axis=-1), x) + 1
-        position = unit / 2 * real(size - 1, x) if align_corners else (unit * real(size, x) - 1) / 2
+        position = unit / 2 * size_like(size - 1, x) if align_corners else (unit * size_like(size, x) - 1) / 2
         axes.append(_grid_taps(position, size, mode, padding_mode, align_corners))
     return move_axis(interpolate(x, along(arange(x.dim(0)), 0, x.rank - 1), axes), -1, 1)
 
@@ -77,7 +78,7 @@ def _grid_taps(position: Value, size: Any, mode: str, padding: str, align_corner
 
 def _reflect(position: Value, size: Any, align_corners: int) -> Value:
     low = 0.0 if align_corners else -0.5
-    span = op.Max(real(size - align_corners, position), 1)
+    span = op.Max(size_like(size - align_corners, position), 1)
     distance = op.Abs(position - low)
     phase = distance - op.Floor(distance / (2 * span)) * (2 * span)
     return op.Where(phase < span, phase, 2 * span - phase) + low
@@ -109,9 +110,7 @@ def _deform_conv(
     group: int = 1,
     offset_group: int = 1,
     kernel_shape: list[int] | None = None,
-    strides: list[int] | None = None,
-    dilations: list[int] | None = None,
-    pads: list[int] | None = None,
+    **attrs: Any,
 ) -> Value:
     n = x.rank - 2
     batch, channels, *sizes = x.dims()
@@ -119,10 +118,10 @@ def _deform_conv(
     # Each offset group counts as an image of its own. Samples are [images, *kernel, *places].
     images = batch * offset_group
     offset = reshape(offset, [images, *kernel, n, *places])
-    axes = []
+    window, axes = Window.explicit(kernel, **attrs), []
     for axis in range(n):
-        within = along(arange(kernel[axis]) * (dilations[axis] if dilations else 1), axis, 2 * n)
-        corner = along(arange(places[axis]) * (strides[axis] if strides else 1) - (pads[axis] if pads else 0), axis, n)
+        within = along(arange(kernel[axis]) * window.dilations[axis], axis, 2 * n)
+        corner = along(arange(places[axis]) * window.strides[axis] - window.heads[axis], axis, n)
         position = op.Gather(offset, axis, axis=1 + n) + cast(within + corner, x.dtype)
         axes.append(zero_outside(linear_taps(position), sizes[axis]))
     grouped = reshape(x, [images, channels // offset_group, *sizes])

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..._graph.builder import like, op, vector
-from ..._graph.ir import Value
-from ..._graph.tensors import arange, cast_like, keep_where, reshape, reshape_like, widen, zeros_like
+from ..._ir.builder import like, op, vector
+from ..._ir.graph import Value
+from ..._ir.tensors import arange, cast_like, keep_where, reshape, reshape_like, widen, zeros_like
 from ..registry import QUANTISERS, NotDifferentiableError, gradient, lowering, zero_derivative
 from .indexing import ungather
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from ..._graph import control
-from ..._graph.builder import op
-from ..._graph.containers import drops_axis, is_optional
-from ..._graph.ir import Value
-from ..._graph.tensors import scalar, wrap_indices, zeros_like
+from ..._ir import control
+from ..._ir.builder import op
+from ..._ir.containers import drops_axis, is_optional
+from ..._ir.graph import Value
+from ..._ir.tensors import scalar, wrap_indices, zeros_like
 from ..cotangents import only_at, zero
 from ..registry import gradient
 

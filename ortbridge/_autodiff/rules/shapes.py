@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..._graph.builder import op, vector
-from ..._graph.folding import slice_of
-from ..._graph.ir import Value
-from ..._graph.rewriting import assume_shape
-from ..._graph.tensors import (
+from ..._ir.builder import op, vector
+from ..._ir.folding import slice_of
+from ..._ir.graph import Value
+from ..._ir.rewriting import assume_shape
+from ..._ir.tensors import (
     along,
     arange,
     cast,
@@ -22,7 +22,7 @@ from ..._graph.tensors import (
     reshape_like,
     zeros_like,
 )
-from ..._graph.types import INT64
+from ..._ir.types import INT64
 from ..cotangents import or_zero
 from ..registry import gradient
 from .indexing import put_back
@@ -83,7 +83,7 @@ def slice_(g: Value, y: Value, x: Value, starts: Value, ends: Value, axes: Any =
         return put_back(g, x, lambda positions: op.Slice(positions, starts, ends, axes, steps))
     if axes is None and not isinstance(starts.shape[0], int):
         return put_back(g, x, lambda positions: op.Slice(positions, starts, ends, None, steps))
-    chosen = range(int(starts.shape[0])) if axes is None else axes.data.tolist()
+    chosen = range(starts.dim(0)) if axes is None else axes.data.tolist()
     for position, axis in enumerate(chosen):
         bounds = [
             None if v is None else cast(narrow(v, 0, position, position + 1), INT64) for v in (starts, ends, steps)

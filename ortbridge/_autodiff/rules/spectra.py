@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._graph.builder import literal, op, vector
-from ..._graph.ir import Value
-from ..._graph.rewriting import assume_shape
-from ..._graph.tensors import along, arange, cast, cast_like, narrow, reshape, scalar, unsqueeze
-from ..._graph.types import INT64
+from ..._ir.builder import literal, op, vector
+from ..._ir.graph import Value
+from ..._ir.rewriting import assume_shape
+from ..._ir.tensors import along, arange, cast, cast_like, narrow, reshape, scalar, unsqueeze
+from ..._ir.types import INT64
 from ..registry import gradient, lowering
 
 

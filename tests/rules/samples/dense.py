@@ -45,7 +45,8 @@ SAMPLES = [
     S("Pow", F(2, 3), Const(number(3))),
     S("Pow", F(2, 3), Const(floats(2).reshape(1, 1, 1))),
     S("Pow", F(2, 3), ints(1, 2, 3)),
-    S("Pow", floats(0, 0, 2), floats(0, 2, 0), torch=lambda a, b: a**b),
+    S("Pow", floats(0, 0), floats(0, 2), torch=lambda a, b: a**b),
+    S("Pow", floats(2), floats(0)),  # torch's second derivative is wrong here
     S("Where", MASK, F(2, 3), F(3)),
     S("Clip", F(2, 3), number(-1.1), number(0.9)),
     S("Clip", F(2, 3), None, number(0.9)),

@@ -1,0 +1,1 @@
+"""Each module here lists its `WORKLOADS`, beside the contenders that they name. See `workloads.Workload`."""

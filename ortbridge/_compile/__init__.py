@@ -1,0 +1,1 @@
+"""The one way from a model to sessions and to exported derivatives."""

@@ -1,0 +1,1 @@
+"""`padding_mask`: work that treats tokens apart runs on the real tokens only."""

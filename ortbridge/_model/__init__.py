@@ -1,0 +1,1 @@
+"""The user's file: reading, checking, weights, edits and saving."""

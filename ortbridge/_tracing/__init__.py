@@ -1,0 +1,1 @@
+"""From a file to a graph: upgrades, expansions and training modes."""

@@ -1,0 +1,1 @@
+"""The user's data, checked against the model and read in batches."""

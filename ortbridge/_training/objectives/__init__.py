@@ -1,0 +1,1 @@
+"""What is minimised: losses, targets and how they join a model."""

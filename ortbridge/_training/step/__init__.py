@@ -1,0 +1,1 @@
+"""One training step as a graph, and the sessions that run it."""
