@@ -17,7 +17,7 @@ from .like_terms import stack_like_terms
 from .masks import multiply_by_masks, skip_absent_nans
 from .patterns import recognise_patterns
 from .prefetching import prefetch_weights
-from .products import fuse_batched_products, fuse_products, transpose_ahead, turn_thin_products
+from .products import fuse_batched_products, fuse_products, read_bare_operands, transpose_ahead, turn_thin_products
 from .quantised import expand_weights_at_once
 from .selections import select_early
 from .sizes import share_sizes
@@ -39,7 +39,14 @@ BEFORE_GRADIENT: list[Pass] = [
     keep_recurrent_kernels,
 ]
 # Convolutions come last: merging after them would make the cut save their reordered weights.
-BEFORE_CUT: list[Pass] = [simplify, share_sizes, shorten_gradients, merge_duplicates, block_convolutions]
+BEFORE_CUT: list[Pass] = [
+    simplify,
+    share_sizes,
+    shorten_gradients,
+    read_bare_operands,
+    merge_duplicates,
+    block_convolutions,
+]
 # Sums are fused only here, after the cut, because dropping an unused output's gradient needs the Add nodes.
 BEFORE_RUNNING: list[Pass] = [
     expand_weights_at_once,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._ir.builder import emit, op
 from .._ir.dims import typical_elements, typical_size
@@ -29,10 +29,19 @@ def fuse_products(graph: Graph, target: Target) -> Graph:
     return fuse(graph, _as_gemm)
 
 
+def fold_factors(graph: Graph) -> Graph:
+    """The part of `fuse_products` that leaves each Gemm with two operands."""
+    return fuse(graph, lambda node, is_private: _as_gemm(node, is_private) if node.kind in ("Mul", "Div") else None)
+
+
 def fuse_batched_products(graph: Graph, target: Target) -> Graph:
     """Batched products become the runtime's FusedMatMul, which takes transposes and a factor."""
-    applies = set(target.providers) <= {CPU_PROVIDER, CUDA_PROVIDER}
-    return fuse(graph, _as_fused_matmul) if applies and any(n.kind == "MatMul" for n in graph.nodes()) else graph
+    return fuse(graph, _as_fused_matmul) if _batched_products(graph, target) else graph
+
+
+def read_bare_operands(graph: Graph, target: Target) -> Graph:
+    """Batched products read what FusedMatMul will, so that no scaled or flipped copy is made just to be saved."""
+    return rewrite_each(graph, dict.fromkeys(_batched_products(graph, target), _with_bare_operands))
 
 
 def turn_thin_products(graph: Graph, target: Target) -> Graph:
@@ -145,6 +154,51 @@ def _as_gemm(node: Node, is_private: IsPrivate) -> Value | None:
     return None
 
 
+def _batched_products(graph: Graph, target: Target) -> list[Node]:
+    has_kernel = set(target.providers) <= {CPU_PROVIDER, CUDA_PROVIDER}
+    return list(filter(_is_batched_product, graph.nodes() if has_kernel else ()))
+
+
+def _is_batched_product(node: Node) -> bool:
+    y = node.outputs[0]
+    return bool(made_by(y, "MatMul")) and y.dtype == FLOAT and _rank(y) >= 3 and min(map(_rank, node.inputs)) >= 2
+
+
+class _Operand(NamedTuple):
+    matrices: Value
+    is_flipped: bool
+
+
+def _bare_operands(product: Node) -> tuple[list[_Operand], float]:
+    """A product's operands without the factors and transposes that the kernel takes, and the factor of the whole."""
+    operands, factor = [], 1.0
+    for x in product.inputs:
+        order = unmoved = list(range(x.rank))
+        while True:
+            if (scaling := scaled(x)) and is_moderate(factor * scaling[1]):
+                x, factor = scaling[0], factor * scaling[1]
+            elif (move := made_by(x, "Transpose")) and (perm := permutation(move)):
+                x, order = move.inputs[0], [perm[axis] for axis in order]
+            else:
+                break
+        # Moving whole rows is much faster than moving the last axis.
+        is_flipped = order[-2] == unmoved[-1]
+        order = _flipped(order) if is_flipped else order
+        operands.append(_Operand(x if order == unmoved else transpose(x, order), is_flipped))
+    return operands, factor
+
+
+def _flipped(axes: Sequence[int]) -> list[int]:
+    return [*axes[:-2], axes[-1], axes[-2]]
+
+
+def _with_bare_operands(node: Node) -> Value:
+    operands, factor = _bare_operands(node)
+    inputs = [transpose(x, _flipped(range(x.rank))) if is_flipped else x for x, is_flipped in operands]
+    product = node.copy(inputs).outputs[0]
+    return product if factor == 1 else product * factor
+
+
 def _fused_matmul(node: Node, inputs: list[Value], shape: Any, **attrs: Any) -> Value:
     with building(origin=node.origin):
         types = [node.outputs[0].type.with_shape(shape)]
@@ -155,17 +209,10 @@ def _as_fused_matmul(node: Node, is_private: IsPrivate) -> Value | None:
     y = node.outputs[0]
     if y.dtype != FLOAT or _rank(y) < 3:
         return None
-    if node.kind == "MatMul" and min(map(_rank, node.inputs)) >= 2:
-        inputs, attrs = list(node.inputs), {"alpha": 1.0}
-        for position, flag in enumerate(_FLAGS):
-            operand = inputs[position]
-            if (scaling := scaled(operand)) and is_moderate(attrs["alpha"] * scaling[1]):
-                operand, attrs["alpha"] = scaling[0], attrs["alpha"] * scaling[1]
-            # Moving whole rows is much faster than moving the last axis.
-            if (flip := made_by(operand, "Transpose")) and (perm := permutation(flip)) and perm[-2] == len(perm) - 1:
-                operand, attrs[flag] = transpose(flip.inputs[0], [*perm[:-2], perm[-1], perm[-2]]), 1
-            inputs[position] = operand
-        return _fused_matmul(node, inputs, y.shape, **attrs)
+    if _is_batched_product(node):
+        operands, factor = _bare_operands(node)
+        flags = {flag: 1 for flag, operand in zip(_FLAGS, operands, strict=True) if operand.is_flipped}
+        return _fused_matmul(node, [operand.matrices for operand in operands], y.shape, alpha=factor, **flags)
     if (scaling := scaled(y)) and is_private(scaling[0]) and (product := made_by(scaling[0], _BATCHED)):
         alpha = product.attrs.get("alpha", 1.0) * scaling[1]
         return _fused_matmul(product, list(product.inputs), y.shape, alpha=alpha) if is_moderate(alpha) else None

@@ -21,6 +21,7 @@ from .._ir.tensors import arange, cast, reduce_sum, scalar
 from .._ir.types import FLOAT, INT64
 from .._runtime.target import Target
 from .matching import made_by, number
+from .products import fold_factors
 
 # With more of the rows in use than this, gathering them costs what skipping the others saves.
 MOST_ROWS_KEPT = 0.85
@@ -42,11 +43,14 @@ class _Product(NamedTuple):
 
 def skip_zero_rows(graph: Graph, target: Target, sparse_inputs: Collection[Value] = ()) -> Graph:
     """Rows may be zero where the graph selects some, and behind the inputs that the caller has seen to have them."""
-    groups = _products_by_rows(graph, sparse_inputs) if target.tuned and target.is_plain_cpu else {}
+    if not (target.tuned and target.is_plain_cpu and _products_by_rows(graph, sparse_inputs)):
+        return graph
+    graph = fold_factors(graph)  # a product can take none once it is inside a branch
+    groups = _products_by_rows(graph, sparse_inputs)
     group_of = {product.node: (rows, group) for rows, group in groups.items() for product in group}
     mapping: dict[Value, Value] = {}
     with building(graph.opsets):
-        for node in graph.nodes() if groups else ():
+        for node in graph.nodes():
             if node in group_of and node.outputs[0] not in mapping:
                 rows, group = group_of[node]
                 # The later products' other operands do not depend on these rows, but may not have been made yet.

@@ -173,6 +173,39 @@ def test_attention_products(compare):
     assert (found["FusedMatMul"], found["MatMul"], found["Div"]) == (6, 0, 0)
 
 
+def test_no_scaled_or_flipped_operand_is_made_for_the_backward_pass(compare):
+    model = layer(
+        """h = Reshape(x, heads)  q = Transpose <perm = [0, 2, 1, 3]> (h)  z = Add(h, one)
+        t = Transpose <perm = [0, 2, 3, 1]> (z)  f = Mul(q, half)  u = Mul(t, half)  y = MatMul(f, u)""",
+        heads=np.array([0, 3, 2, 4]),
+    )
+    found = compare(model, tokens)
+    assert (found["FusedMatMul"], found["Mul"], found["Transpose"]) == (3, 0, 4)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_batched_products_of_moved_and_scaled_operands(seed):
+    rng, lines, ends, expected = np.random.default_rng(seed), [], [], []
+    ranks = rng.permutation([rng.integers(2, 5), rng.integers(3, 5)])
+    inputs = [torch.tensor(randn(*[3] * rank, seed=i), requires_grad=True) for i, rank in enumerate(ranks)]
+    for name, x in zip("ab", inputs, strict=True):
+        for step in rng.choice(["Transpose", "Transpose", "Mul", "Div"], rng.integers(5)):
+            if step == "Transpose":
+                perm = rng.permutation(x.ndim).tolist()
+                lines.append(f"{name}_ = Transpose <perm = {perm}> ({name})")
+                x = x.permute(perm)
+            else:
+                lines.append(f"{name}_ = {step}({name}, factor)")
+                x = x * -1.5 if step == "Mul" else x / -1.5
+            name += "_"
+        ends.append(name)
+        expected.append(x)
+    signature = f"(float{list(inputs[0].shape)} a, float{list(inputs[1].shape)} b) => (y) <float factor = {{-1.5}}>"
+    module = OnnxModule(parse(f"g {signature} {{ {' '.join(lines)} y = MatMul({', '.join(ends)}) }}"))
+    results = [module(*inputs), expected[0] @ expected[1]]
+    assert_close(*([y, *torch.autograd.grad(y.sin().sum(), inputs)] for y in results), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("shared", ["", "also = Mul(s0, x)"])
 def test_like_terms_of_a_sum(compare, shared):
     terms = "  ".join(f"p{i} = MatMul(x, w{i})  a{i} = Add(p{i}, b{i})  s{i} = Tanh(a{i})" for i in range(6))

@@ -1,6 +1,7 @@
 """Skipping zero rows of a gradient, and computing only the positions that are read."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch.testing import assert_close
@@ -61,6 +62,20 @@ def test_a_mask_inside_the_graph_skips_rows_too():
     assert_close(
         *(torch.autograd.grad(z.sin().sum(), [module.a, module.b]) for z in (y, expected)), atol=1e-3, rtol=1e-4
     )
+
+
+@needs_tuning
+def test_a_product_that_skips_rows_takes_the_factor_after_it():
+    text = "g (float[B,T,192] x) => (y) <float half = {0.5}> { h = Mul(x, half)  y = MatMul(h, a) }"
+    module = OnnxModule(parse(text, a=randn(192, 192) / 14))
+    x, seed = torch.tensor(randn(3, 20, 192), requires_grad=True), torch.tensor(randn(3, 20, 192, seed=1))
+    seed[:, 8:] = 0
+    y = module(x)
+    assert_close(*(torch.autograd.grad(z, [x, module.a], seed) for z in (y, x / 2 @ module.a)), atol=1e-4, rtol=1e-4)
+    model = onnx.load_from_string(y.grad_fn.plan.backward((), True)[0]._runner.session.model_bytes)
+    (choice,) = (node for node in model.graph.node if node.op_type == "If")
+    for branch in choice.attribute:
+        assert 0.5 in [a.f for node in branch.g.node for a in node.attribute if a.name == "alpha"]
 
 
 ATTENTION = """q = MatMul(x, a)  k = MatMul(x, b)  r = Reshape(q, heads)  u = Transpose<perm=[0,2,1,3]>(r)
