@@ -1,4 +1,4 @@
-"""MiniLM's padded loop on architectures that no pass was tuned on."""
+"""MiniLM's padded loop on other architectures, to show whether its gains carry over."""
 
 import warnings
 from dataclasses import dataclass, field, replace
